@@ -1,0 +1,33 @@
+cmake_minimum_required(VERSION 3.24)
+project(memopt VERSION 0.1.0 LANGUAGES C CXX)
+
+set(MEMOPT_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF or AUTO")
+option(MEMOPT_TESTS "Build the tests and benchmarks" ON)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+# Assertions stay on: they guard the promise that results are right, and cost nothing beside a kernel.
+set(CMAKE_CXX_FLAGS_RELEASE "-O2")
+
+include(cmake/Dependencies.cmake)
+include(cmake/Targets.cmake)
+
+foreach(layer support ir solver passes runtime frontend api tools examples)
+  add_subdirectory(${layer})
+endforeach()
+if(MEMOPT_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+  add_subdirectory(benchmarks)
+endif()

@@ -1,0 +1,221 @@
+/// \file
+/// mem-opt's C++ interface: train or run a model inside a budget of device memory.
+///
+/// ```
+/// auto model = memopt::optimize(torch::jit::load("gpt2.pt"), {tokens}, {.budget = memopt::gib(8)});
+/// for (const auto &batch : data) std::cout << model.step({batch}).loss << '\n';
+/// model.staticModule().save("trained.pt");
+/// ```
+///
+/// Every failure is a `memopt::Error`. Use a `Model` from one thread at a time.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+#include <torch/csrc/jit/api/module.h>
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+#define MEMOPT_API __attribute__((visibility("default")))
+
+namespace memopt {
+
+constexpr int64_t kib(double count) { return static_cast<int64_t>(count * 1024); }
+constexpr int64_t mib(double count) { return kib(count * 1024); }
+constexpr int64_t gib(double count) { return mib(count * 1024); }
+
+/// `what()` is a short cause, perhaps followed by "note: " and "hint: " lines.
+class MEMOPT_API Error : public std::runtime_error {
+public:
+  using std::runtime_error::runtime_error;
+};
+
+/// The device budget is too small. A budget of `minimumBytes` works.
+class MEMOPT_API BudgetError : public Error {
+public:
+  BudgetError(const std::string &what, int64_t minimumBytes) : Error(what), minimumBytes(minimumBytes) {}
+  int64_t minimumBytes;
+};
+
+enum class Backend : uint8_t { Auto, Cuda, Cpu };   ///< Auto is CUDA where there is a GPU.
+enum class Amp : uint8_t { Auto, Off, Bf16, Fp16 }; ///< Auto is bf16 on CUDA and off on the CPU.
+enum class Solver : uint8_t { Async, Sync };
+enum class Recompute : uint8_t { Auto, Always, Never };
+enum class Optimizer : uint8_t { AdamW, Adam, Sgd };
+
+using Inputs = std::vector<c10::IValue>;
+using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+using Function = std::function<c10::IValue(const Inputs &)>;
+using Loss = std::function<at::Tensor(const c10::IValue &output, const Inputs &targets)>;
+
+struct Options {
+  std::optional<int64_t> budget; ///< Bytes of device memory. By default, nearly all that is free.
+  Backend device = Backend::Auto;
+  Amp amp = Amp::Auto;
+  Solver solver = Solver::Async;
+  Recompute recompute = Recompute::Auto;
+  std::optional<int64_t> hostBudget; ///< By default, what the machine or its cgroup has free.
+  bool infer = false;                ///< Plan the forward pass alone, and keep no optimizer state.
+  bool exact = false;                ///< Make no rewrite that changes rounding.
+
+  Optimizer optimizer = Optimizer::AdamW;
+  double learningRate = 1e-3;
+  double beta1 = 0.9, beta2 = 0.999, epsilon = 1e-8;
+  double momentum = 0;                ///< For SGD.
+  std::optional<double> weightDecay;  ///< By default 0.01 for AdamW and 0 otherwise, as in `torch.optim`.
+  double clip = 0;                    ///< The largest global gradient norm; 0 turns clipping off.
+  int accumulate = 1;                 ///< Batches per update. Their gradients are averaged.
+  double lossScale = 65536;           ///< For fp16: the first scale. It halves at each overflow,
+  int lossScaleGrowthInterval = 2000; ///< and doubles after this many updates without one.
+
+  Loss loss;       ///< By default the model's first result is the loss.
+  int targets = 1; ///< With `loss`: this many of a step's last inputs go to it instead of the model.
+
+  std::string plan; ///< A stored plan (`ModelFile::plan`), used if it still fits the model and options.
+  std::string machineFile; ///< Plan with the rates in this file instead of this machine's.
+  bool planOnly = false;   ///< Copy no weights and allocate no state until something runs.
+  bool cudaGraphs = true;
+  std::function<void(const std::string &)> notice; ///< Hears what the user should know; default: stderr.
+};
+
+struct StepResult {
+  double loss = 0;         ///< Of this batch.
+  bool finished = true;    ///< This was the last batch of an update. Only then is the rest set.
+  double gradientNorm = 0; ///< Global L2, unscaled, before clipping.
+  bool skipped = false;    ///< An fp16 gradient overflowed, so the weights stay as they are.
+  double lossScale = 1;    ///< The scale that this step used.
+};
+
+/// Facts about the plan for the example inputs. Sizes are bytes; copies and times are per update.
+struct Report {
+  std::string device; ///< "cuda" or "cpu".
+  std::string amp;    ///< "bf16", "fp16" or "off".
+  int64_t budgetBytes = 0;
+  int64_t arenaBytes = 0;    ///< The end of the highest range in the plan.
+  int64_t livePeakBytes = 0; ///< The most of that in use at once.
+  int64_t peakBytes = 0;     ///< The end of the highest range that has been used; 0 until something runs.
+  int64_t residentBytes = 0; ///< The peak with no budget.
+  int64_t minBudgetBytes = 0;
+  int64_t contextBytes = 0;     ///< Device memory outside the budget: the CUDA context and library handles.
+  int64_t hostBytes = 0;        ///< The process's peak.
+  int64_t plannedHostBytes = 0; ///< State and offloaded tensors on the host.
+  int64_t parameterBytes = 0;   ///< As the model stores them.
+  int64_t parameterCount = 0;
+  int64_t toDeviceBytes = 0, toHostBytes = 0;
+  int64_t offloadedBytes = 0, recomputedBytes = 0;                              ///< Activations.
+  int64_t stateResidentBytes = 0, stateStreamedBytes = 0, stateOnHostBytes = 0; ///< By where it is updated.
+  std::map<std::string, int64_t> categories; ///< What `livePeakBytes` consists of.
+  bool usedStoredPlan = false;
+  double captureSeconds = 0; ///< Capturing and profiling.
+  double planSeconds = 0;    ///< Solving, packing and verifying.
+  double predictedStepSeconds = 0;
+  double recomputeSeconds = 0;
+  double lowerBoundSeconds = 0;
+  std::string boundBy; ///< The resource behind the lower bound.
+};
+
+struct SweepPoint {
+  int64_t budgetBytes = 0;
+  double predictedStepSeconds = 0;
+  double lowerBoundSeconds = 0;
+  std::string boundBy;
+};
+
+/// A model with its own copy of the weights, its optimizer state, and a plan for each shape of input.
+class MEMOPT_API Model {
+public:
+  class Impl;
+  explicit Model(std::unique_ptr<Impl> impl);
+  Model(Model &&) noexcept;
+  Model &operator=(Model &&) noexcept;
+  ~Model();
+
+  /// Trains on one batch. Part of the update may be left to overlap the next step; every other method sees
+  /// the weights as if it were done.
+  StepResult step(const Inputs &inputs);
+
+  /// Runs the model without gradients. The results are on the host. If there is a `loss` and the inputs
+  /// include its targets, as the example's do, the result is the loss.
+  c10::IValue forward(const Inputs &inputs);
+
+  /// Takes effect from the next update that finishes.
+  void setLearningRate(double learningRate);
+
+  /// Host copies of the parameters and buffers, in their original types. Tied names share a tensor.
+  NamedTensors state();
+
+  /// A plain module on the host with the same names, shapes and ties, sharing nothing with this model. For
+  /// a callable it has the tensors but no methods.
+  torch::jit::Module staticModule() &;
+
+  /// The same, but frees the optimizer state first, so that host memory does not grow. Ends the model.
+  torch::jit::Module staticModule() &&;
+
+  Report report() const;
+
+  /// The plan for the example inputs, as `.mir` text.
+  std::string ir() const;
+
+  /// The same plan with what it was made for, for `saveModel` and `Options::plan`.
+  std::string storedPlan() const;
+
+  /// The predicted step time at about `points` budgets, from the smallest to one that moves nothing.
+  std::vector<SweepPoint> sweep(int points = 12) const;
+
+  /// Times each call and copy of the next `step` or `forward`, which slows it a little.
+  void traceNextStep();
+
+  /// The predicted step and, if one was traced, the measured one, in the JSON format that Perfetto opens.
+  std::string timeline() const;
+
+private:
+  std::unique_ptr<Impl> impl;
+};
+
+/// Plans a traced or scripted module, which is left unchanged.
+MEMOPT_API Model optimize(const torch::jit::Module &module, const Inputs &example,
+                          const Options &options = {});
+
+/// Plans any callable. `tensors` are the parameters and buffers that it uses, and those that require a
+/// gradient are trained. They are left unchanged; the callable is only called to capture it.
+MEMOPT_API Model optimize(Function function, const NamedTensors &tensors, const Inputs &example,
+                          const Options &options = {});
+
+/// The same, with the tensors named by their positions.
+MEMOPT_API Model optimize(Function function, const std::vector<at::Tensor> &tensors, const Inputs &example,
+                          const Options &options = {});
+
+/// All the memory of a backend's device; for the CPU backend, the machine's or its cgroup's.
+MEMOPT_API int64_t totalMemory(Backend device);
+
+/// The calibrated rates of this machine, as text for `Options::machineFile`.
+MEMOPT_API std::string describeMachine(Backend device);
+
+/// The options that a stored plan was made with.
+MEMOPT_API Options storedOptions(const std::string &plan);
+
+struct ModelFile {
+  torch::jit::Module module;
+  std::string plan; ///< Empty for a plain module.
+};
+
+/// Opens a TorchScript file on the host, whichever device it was saved from. Weights are mapped, not read.
+MEMOPT_API ModelFile loadModel(const std::string &path);
+
+/// Writes a TorchScript file atomically. With a plan it is still a plain module to `torch.jit.load`.
+MEMOPT_API void saveModel(const torch::jit::Module &module, const std::string &path,
+                          const std::string &plan = {});
+
+/// Reads a `torch.save`d batch, or list of batches, as positional inputs of `module` on the host. Each batch
+/// may end in `targets` inputs that are for a loss.
+MEMOPT_API std::vector<Inputs> loadBatches(const std::string &path, const torch::jit::Module &module,
+                                           int targets = 0);
+
+} // namespace memopt

@@ -1,0 +1,1 @@
+memopt_layer(memopt_ir memopt_support)

@@ -1,0 +1,101 @@
+#include "ir/Graph.h"
+
+#include <functional>
+#include <numeric>
+
+namespace memopt::ir {
+
+BufferId Graph::addBuffer(Buffer buffer) {
+  buffers.push_back(std::move(buffer));
+  return static_cast<BufferId>(buffers.size() - 1);
+}
+
+NodeId Graph::append(Node node) {
+  node.id = nextId++;
+  nodes.push_back(std::move(node));
+  return nodes.back().id;
+}
+
+int64_t elementSize(DType dtype) {
+  switch (dtype) {
+  case DType::Bool:
+  case DType::U8:
+  case DType::I8:
+    return 1;
+  case DType::I16:
+  case DType::F16:
+  case DType::BF16:
+    return 2;
+  case DType::I32:
+  case DType::F32:
+    return 4;
+  case DType::I64:
+  case DType::F64:
+  case DType::C64:
+    return 8;
+  case DType::C128:
+    return 16;
+  }
+  return 1;
+}
+
+bool isFloating(DType dtype) { return dtype >= DType::F16 && dtype <= DType::F64; }
+
+int64_t elementCount(const Operand &operand) {
+  return std::accumulate(operand.sizes.begin(), operand.sizes.end(), int64_t{1}, std::multiplies<>());
+}
+
+Operand flatView(BufferId buffer, Access access, DType dtype, int64_t count, int64_t offset) {
+  return {
+      .buffer = buffer, .access = access, .dtype = dtype, .sizes = {count}, .strides = {1}, .offset = offset};
+}
+
+Bytes traffic(const Node &node) {
+  Bytes total;
+  for (const Operand &operand : node.operands) {
+    const int passes = int{operand.needsData()} + int{operand.changes()};
+    total += Bytes{elementCount(operand) * elementSize(operand.dtype) * passes};
+  }
+  return total;
+}
+
+void numberVersions(Graph &graph) {
+  std::vector<int32_t> current(graph.buffers.size());
+  for (Node &node : graph.nodes) {
+    for (Operand &operand : node.operands)
+      operand.version = current[operand.buffer] + int{operand.changes()};
+    for (const Operand &operand : node.operands)
+      if (operand.changes())
+        current[operand.buffer] = operand.version;
+  }
+}
+
+void dropUnusedBuffers(Graph &graph) {
+  const auto forEachUse = [&graph](auto &&visit) {
+    for (Node &node : graph.nodes) {
+      if (node.buffer >= 0)
+        visit(node.buffer);
+      for (Operand &operand : node.operands)
+        visit(operand.buffer);
+    }
+    for (Buffer &buffer : graph.buffers)
+      if (buffer.copyOf)
+        visit(*buffer.copyOf);
+  };
+  std::vector<bool> used(graph.buffers.size());
+  forEachUse([&](BufferId id) { used[id] = true; });
+
+  std::vector<BufferId> renumbered(graph.buffers.size(), -1);
+  std::vector<Buffer> kept;
+  for (size_t id = 0; id < used.size(); ++id) {
+    // A resident buffer holds its range even in a plan that never touches it.
+    if (!used[id] && !graph.buffers[id].resident)
+      continue;
+    renumbered[id] = static_cast<BufferId>(kept.size());
+    kept.push_back(std::move(graph.buffers[id]));
+  }
+  graph.buffers = std::move(kept);
+  forEachUse([&](BufferId &id) { id = renumbered[id]; });
+}
+
+} // namespace memopt::ir

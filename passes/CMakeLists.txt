@@ -1,0 +1,1 @@
+memopt_layer(memopt_passes memopt_ir memopt_solver)

@@ -1,0 +1,62 @@
+/// \file
+/// Groups parameters into chunks, and spells out the update over them.
+#pragma once
+
+#include "ir/Graph.h"
+#include "solver/Machine.h"
+
+namespace memopt::passes {
+
+/// A run of one parameter's elements whose optimizer state lies together in one buffer.
+struct Piece {
+  int64_t first = 0, count = 0;            ///< Elements of the parameter.
+  int32_t slice = 0;                       ///< Index into `Chunk::slices`.
+  Bytes firstMoment, secondMoment, master; ///< Offsets in that slice.
+};
+
+struct ChunkMember {
+  std::string name;
+  Bytes offset, size;        ///< In the chunk's weights.
+  int32_t rule = -1;         ///< A trainable parameter's place in the table of rules.
+  std::vector<Piece> pieces; ///< Empty for a frozen parameter.
+};
+
+/// Parameters of one format, in order of first use. Its weights are one buffer and its gradients another.
+/// Its optimizer state is cut into slices, so that a huge parameter's state can stream through the device.
+struct Chunk {
+  std::string name;
+  std::optional<WeightFormat> format; ///< Not set for frozen parameters.
+  Bytes size;                         ///< Of the weights.
+  std::vector<ChunkMember> members;
+  std::vector<Bytes> slices;
+
+  std::string sliceName(size_t slice) const { return name + ".state" + std::to_string(slice); }
+};
+
+/// Belongs to a model's state, and is shared by all of its plans.
+struct ChunkLayout {
+  std::vector<Chunk> chunks;
+  int32_t ruleCount = 0;
+};
+
+/// Lays out every parameter buffer of `graph`, unused ones last. A chunk holds about `chunkSize` bytes of
+/// weights, or one larger parameter; by default that follows from the size of the model.
+ChunkLayout layOutChunks(const ir::Graph &graph, std::optional<Bytes> chunkSize = std::nullopt);
+
+struct UpdateOptions {
+  bool needsVerdict = false; ///< Clipping or loss scaling: no update may start before backward ends.
+  bool accumulate = false;   ///< Gradients are summed over several runs, in a wide type.
+};
+
+/// The names of the buffers through which the host steers the update.
+inline constexpr llvm::StringLiteral kControlsName = "controls"; ///< Input: one `Controls`.
+inline constexpr llvm::StringLiteral kRulesName =
+    "rules"; ///< Input: per parameter, this step's `Rule`, then the last one's.
+inline constexpr llvm::StringLiteral kVerdictName = "verdict"; ///< Output: one `Verdict`.
+
+/// Makes parameters views of their chunks, and turns each `memopt.gradient` into collect, finish and update
+/// calls, timed for `machine`.
+void applyChunks(ir::Graph &graph, const ChunkLayout &layout, const UpdateOptions &options,
+                 const solver::Machine &machine);
+
+} // namespace memopt::passes

@@ -1,0 +1,63 @@
+/// \file
+/// The optimizer's three kernels, each for the host and for CUDA, on plain pointers.
+///
+/// Arrays are dense. They are usually 256-byte aligned, but need only their element's alignment. For a
+/// CUDA kernel every pointer, those to scalars included, is a device pointer.
+#pragma once
+
+#include "support/OptimizerData.h"
+
+#include <cstdint>
+
+namespace memopt::optimizer {
+
+/// Moves one gradient into its chunk, and writes partial sums of the squares of what it stored.
+struct Collect {
+  WeightFormat format;
+  bool accumulate; ///< `target` is wide, and is added to unless `controls->firstBatch`.
+  int64_t count;
+  const void *source; ///< Of the weight's type.
+  void *target;
+  double *partials; ///< All `partialCount(count)` of them are written.
+  const Controls *controls;
+};
+
+/// Turns all the partial sums into the step's verdict. Clipping follows `clip_grad_norm_`.
+struct Finish {
+  int64_t count;
+  const double *partials;
+  const Controls *controls;
+  Verdict *verdict;
+};
+
+/// Applies one rule to a run of one parameter's elements.
+struct Update {
+  WeightFormat format;
+  bool wideGradient;
+  int64_t count;
+  void *weight;
+  const void *gradient;
+  void *firstMoment;
+  void *secondMoment;
+  void *master; ///< Null where the format has none.
+  const Rule *rule;
+  const Verdict *verdict; ///< Null means that the gradients are used as they are.
+};
+
+/// These use the optimizer's own threads, and may be called from any thread, several at once.
+void runOnHost(const Collect &work);
+void runOnHost(const Finish &work);
+void runOnHost(const Update &work);
+
+/// Each queues one kernel on `stream`, a `cudaStream_t`. They exist only in a build with CUDA.
+void launch(const Collect &work, void *stream);
+void launch(const Finish &work, void *stream);
+void launch(const Update &work, void *stream);
+
+/// Converts fp32 values to a SplitBF16 or MasterF16 weight and master, on the host. `master` may be null.
+void narrow(WeightFormat format, int64_t count, const float *values, void *weight, void *master);
+
+/// The exact inverse of `narrow`, except that a NaN may become another NaN.
+void widen(WeightFormat format, int64_t count, const void *weight, const void *master, float *values);
+
+} // namespace memopt::optimizer

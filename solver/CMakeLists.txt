@@ -1,0 +1,1 @@
+memopt_layer(memopt_solver memopt_support)

@@ -1,0 +1,24 @@
+/// \file
+/// The rates that the simulator prices a plan with. The defaults only serve graphs planned from text.
+#pragma once
+
+#include "support/Units.h"
+
+#include <string>
+
+namespace memopt::solver {
+
+/// Each rate is measured alone, and then under the contention that its name gives.
+struct Machine {
+  std::string name = "nominal";
+  Bandwidth toDevice{40e9}, toHost{45e9};
+  Bandwidth toDeviceDuplex{27e9}, toHostDuplex{27e9}; ///< While the other direction copies too.
+  Bandwidth toDeviceBusy{21e9}, toHostBusy{21e9};     ///< While the host updates as well.
+  Bandwidth hostUpdate{90e9};                         ///< Bytes read plus written by the host's optimizer.
+  Bandwidth hostUpdateBusy{70e9};                     ///< While both directions copy.
+  Bandwidth deviceUpdate{2500e9};                     ///< Bytes read plus written by the device's optimizer.
+  Seconds copyLatency{8e-6};                          ///< Added to each copy.
+  Seconds kernelLatency{2e-6};                        ///< The time of a kernel that does next to nothing.
+};
+
+} // namespace memopt::solver

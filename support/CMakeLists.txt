@@ -1,0 +1,1 @@
+memopt_layer(memopt_support LLVMSupport Threads::Threads)

@@ -1,0 +1,17 @@
+/// \file
+/// The exception for bad input in code that LibTorch calls, where an error value cannot be returned.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+namespace memopt {
+
+/// The text is for the user: a cause, then optional "note: " and "hint: " lines.
+class Failure : public std::runtime_error {
+public:
+  using std::runtime_error::runtime_error;
+  Failure(const std::string &cause, const std::string &hint) : runtime_error(cause + "\nhint: " + hint) {}
+};
+
+} // namespace memopt
