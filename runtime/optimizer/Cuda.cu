@@ -1,0 +1,235 @@
+/// \file
+/// The CUDA kernels. A thread moves a pack of neighbouring elements into registers, applies the shared
+/// arithmetic there, and moves it back. A pack is 16 bytes of the widest array, so every access coalesces.
+#include "runtime/optimizer/Kernels.h"
+#include "runtime/optimizer/Rules.h"
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+namespace memopt::optimizer {
+namespace {
+
+constexpr int kWarp = 32;
+constexpr int kUpdateThreads = 256, kCollectThreads = 512, kFinishThreads = 1024;
+
+template <class... Types> constexpr int kPackLength = 16 / std::max({sizeof(Types)...});
+
+/// `Whole` packs are full and aligned, and move in one access. Others move their first `length` elements.
+template <class T, int Length> struct alignas(sizeof(T) * Length) Pack {
+  T values[Length];
+
+  static bool fits(const void *array) { return reinterpret_cast<uintptr_t>(array) % sizeof(Pack) == 0; }
+
+  template <bool Whole> MEMOPT_INLINE void read(const T *from, int length) {
+    if constexpr (Whole) {
+      *this = bitCast<Pack>(*reinterpret_cast<const Word *>(from));
+    } else {
+#pragma unroll
+      for (int index = 0; index < Length; ++index)
+        if (index < length)
+          values[index] = from[index];
+    }
+  }
+
+  template <bool Whole> MEMOPT_INLINE void write(T *to, int length) const {
+    if constexpr (Whole) {
+      *reinterpret_cast<Word *>(to) = bitCast<Word>(*this);
+    } else {
+#pragma unroll
+      for (int index = 0; index < Length; ++index)
+        if (index < length)
+          to[index] = values[index];
+    }
+  }
+
+private:
+  using Word = std::conditional_t<sizeof(T) * Length == 16, uint4, uint2>;
+};
+
+/// Calls `visit(whole, first, length)` for this thread's packs. Which those are does not depend on `aligned`.
+template <int Length, class Visitor>
+MEMOPT_INLINE void forEachPack(int64_t count, bool aligned, Visitor visit) {
+  const int64_t stride = int64_t{gridDim.x} * blockDim.x * Length;
+  int64_t first = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * Length;
+  if (aligned)
+    for (; first + Length <= count; first += stride)
+      visit(std::true_type{}, first, Length);
+  for (; first < count; first += stride)
+    visit(std::false_type{}, first, count - first < Length ? static_cast<int>(count - first) : Length);
+}
+
+MEMOPT_INLINE double warpSum(double value) {
+  for (int distance = kWarp / 2; distance > 0; distance /= 2)
+    value += __shfl_down_sync(0xFFFFFFFF, value, distance);
+  return value;
+}
+
+/// Adds in a fixed order. Only thread 0 gets the result.
+template <int Threads> MEMOPT_INLINE double blockSum(double value) {
+  __shared__ double warpSums[Threads / kWarp];
+  value = warpSum(value);
+  if (threadIdx.x % kWarp == 0)
+    warpSums[threadIdx.x / kWarp] = value;
+  __syncthreads();
+  if (threadIdx.x < kWarp)
+    value = warpSum(threadIdx.x < Threads / kWarp ? warpSums[threadIdx.x] : 0);
+  return value;
+}
+
+/// One block per partial sum.
+template <class Source, class Target, class Scalar, int Length>
+__global__ void __launch_bounds__(kCollectThreads) collectKernel(Collect work, bool aligned) {
+  const auto *sources = static_cast<const Source *>(work.source);
+  auto *targets = static_cast<Target *>(work.target);
+  const bool add = work.accumulate && !work.controls->firstBatch;
+  double sum = 0;
+  forEachPack<Length>(work.count, aligned, [&](auto whole, int64_t first, int length) {
+    constexpr bool kWhole = decltype(whole)::value;
+    // The zeros that pad a short pack add nothing to the sum.
+    Pack<Source, Length> source{};
+    Pack<Target, Length> target{};
+    source.template read<kWhole>(sources + first, length);
+    if (add)
+      target.template read<kWhole>(targets + first, length);
+#pragma unroll
+    for (int index = 0; index < Length; ++index)
+      collectLanes<ScalarLanes<Scalar>>(source.values + index, target.values + index, add, sum);
+    target.template write<kWhole>(targets + first, length);
+  });
+  sum = blockSum<kCollectThreads>(sum);
+  if (threadIdx.x == 0)
+    work.partials[blockIdx.x] = sum;
+}
+
+__global__ void __launch_bounds__(kFinishThreads) finishKernel(Finish work) {
+  double sum = 0;
+#pragma unroll 8
+  for (int64_t index = threadIdx.x; index < work.count; index += kFinishThreads)
+    sum += work.partials[index];
+  sum = blockSum<kFinishThreads>(sum);
+  if (threadIdx.x == 0)
+    judge(sum, *work.controls, *work.verdict);
+}
+
+/// One pack of each of an update's arrays.
+template <class Format, class Gradient> struct UpdatePacks {
+  static constexpr int kLength = kPackLength<typename Format::Moment, Gradient>;
+  using Scalar = typename Format::Scalar;
+  using Master = std::conditional_t<Format::kHasMaster, typename Format::Master, typename Format::Weight>;
+
+  Pack<typename Format::Weight, kLength> weight;
+  Pack<Gradient, kLength> gradient;
+  Pack<typename Format::Moment, kLength> first, second;
+  Pack<Master, kLength> master;
+
+  static bool fit(const Update &work) {
+    return decltype(weight)::fits(work.weight) && decltype(gradient)::fits(work.gradient) &&
+           decltype(first)::fits(work.firstMoment) && decltype(second)::fits(work.secondMoment) &&
+           (!Format::kHasMaster || decltype(master)::fits(work.master));
+  }
+
+  template <bool Whole>
+  MEMOPT_INLINE void update(const Coefficients<Scalar> &c, const Arrays<Format, Gradient> &arrays,
+                            int64_t index, int length) {
+    gradient.template read<Whole>(arrays.gradient + index, length);
+    if constexpr (!std::is_same_v<typename Format::Master, float>)
+      weight.template read<Whole>(arrays.weight + index, length);
+    if constexpr (Format::kHasMaster)
+      master.template read<Whole>(arrays.master + index, length);
+    if (c.usesFirstMoment)
+      first.template read<Whole>(arrays.first + index, length);
+    if (c.adam)
+      second.template read<Whole>(arrays.second + index, length);
+
+    const Arrays<Format, Gradient> held{weight.values, gradient.values, first.values, second.values,
+                                        master.values};
+#pragma unroll
+    for (int lane = 0; lane < kLength; ++lane)
+      Stepper<ScalarLanes<Scalar>, Format>::step(c, held, lane);
+
+    weight.template write<Whole>(arrays.weight + index, length);
+    if constexpr (Format::kHasMaster)
+      master.template write<Whole>(arrays.master + index, length);
+    if (c.usesFirstMoment)
+      first.template write<Whole>(arrays.first + index, length);
+    if (c.adam)
+      second.template write<Whole>(arrays.second + index, length);
+  }
+};
+
+template <class Format, class Gradient>
+__global__ void __launch_bounds__(kUpdateThreads) updateKernel(Update work, bool aligned) {
+  using Packs = UpdatePacks<Format, Gradient>;
+  using Scalar = typename Format::Scalar;
+  if (work.verdict && work.verdict->skip)
+    return;
+  // Once per block, since most GPUs are slow in double precision.
+  __shared__ Coefficients<Scalar> shared;
+  if (threadIdx.x == 0)
+    shared = coefficientsOf<Scalar>(*work.rule, work.verdict);
+  __syncthreads();
+  const Coefficients<Scalar> c = shared;
+  const auto arrays = arraysOf<Format, Gradient>(work);
+  forEachPack<Packs::kLength>(work.count, aligned, [&](auto whole, int64_t first, int length) {
+    Packs{}.template update<decltype(whole)::value>(c, arrays, first, length);
+  });
+}
+
+/// Takes the status from the launch itself: the thread's last error may be someone else's.
+template <class... Arguments>
+void queue(const char *name, void (*kernel)(Arguments...), int64_t blocks, int threads, void *stream,
+           Arguments... arguments) {
+  void *addresses[] = {&arguments...};
+  const cudaError_t status = cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(threads),
+                                              addresses, 0, static_cast<cudaStream_t>(stream));
+  if (status == cudaSuccess)
+    return;
+  cudaGetLastError(); // The exception reports it; the next caller of CUDA should not find it again.
+  throw std::runtime_error(std::string("cannot launch the optimizer's ") + name +
+                           " kernel: " + cudaGetErrorString(status));
+}
+
+/// One pack per thread until the GPU is full, then a few, to spread the cost of the coefficients.
+int64_t updateBlocks(int64_t count, int packLength) {
+  constexpr int64_t kPlenty = 2048, kPacksPerThread = 4;
+  const int64_t blocks = (count - 1) / (int64_t{kUpdateThreads} * packLength) + 1;
+  return blocks <= kPlenty ? blocks : std::max(kPlenty, (blocks - 1) / kPacksPerThread + 1);
+}
+
+template <class Format, class Target> void launchCollect(const Collect &work, void *stream) {
+  using Source = typename Format::Weight;
+  constexpr int kLength = kPackLength<Target>;
+  const bool aligned = Pack<Source, kLength>::fits(work.source) && Pack<Target, kLength>::fits(work.target);
+  queue("collect", collectKernel<Source, Target, typename Format::Scalar, kLength>, partialCount(work.count),
+        kCollectThreads, stream, work, aligned);
+}
+
+template <class Format, class Gradient> void launchUpdate(const Update &work, void *stream) {
+  using Packs = UpdatePacks<Format, Gradient>;
+  queue("update", updateKernel<Format, Gradient>, updateBlocks(work.count, Packs::kLength), kUpdateThreads,
+        stream, work, Packs::fit(work));
+}
+
+} // namespace
+
+void launch(const Collect &work, void *stream) {
+  withLayout(work.format, work.accumulate, [&](auto layout, auto target) {
+    launchCollect<decltype(layout), decltype(target)>(work, stream);
+  });
+}
+
+void launch(const Finish &work, void *stream) {
+  queue("finish", finishKernel, 1, kFinishThreads, stream, work);
+}
+
+void launch(const Update &work, void *stream) {
+  withLayout(work.format, work.wideGradient, [&](auto layout, auto gradient) {
+    launchUpdate<decltype(layout), decltype(gradient)>(work, stream);
+  });
+}
+
+} // namespace memopt::optimizer

@@ -1,0 +1,89 @@
+/// \file
+/// The host kernels' loops over one thread's block. Each instruction set's file instantiates them with its
+/// own lanes; Formats.h explains those, and the linkage.
+#pragma once
+
+#include "runtime/optimizer/Isa.h"
+#include "runtime/optimizer/Rules.h"
+
+namespace memopt::optimizer {
+namespace { // NOLINT(cert-dcl59-cpp,google-build-namespaces,misc-anonymous-namespace-in-header)
+
+/// Elements that fill one cache line of the narrowest array.
+constexpr int64_t kLineElements = 32;
+
+/// In elements. The hardware's prefetcher stops at each 4 KiB boundary, and there are five streams.
+constexpr int64_t kPrefetchDistance = 512;
+
+/// Fetches `kLineElements` into the second-level cache, which can have more misses in flight than the first.
+template <class T> MEMOPT_INLINE void prefetchLines(const T *from) {
+  for (size_t offset = 0; offset < kLineElements; offset += 64 / sizeof(T))
+    __builtin_prefetch(from + offset, 0, 2);
+}
+
+template <class Format, class Gradient>
+MEMOPT_INLINE void prefetchArrays(const Coefficients<typename Format::Scalar> &c,
+                                  const Arrays<Format, Gradient> &arrays, int64_t index) {
+  prefetchLines(arrays.weight + index);
+  prefetchLines(arrays.gradient + index);
+  if constexpr (Format::kHasMaster)
+    prefetchLines(arrays.master + index);
+  if (c.usesFirstMoment)
+    prefetchLines(arrays.first + index);
+  if (c.adam)
+    prefetchLines(arrays.second + index);
+}
+
+/// Double precision is for checking results, not for speed, and has no vector code.
+template <class FloatLanes, class Scalar>
+using LanesFor = std::conditional_t<std::is_same_v<Scalar, float>, FloatLanes, ScalarLanes<Scalar>>;
+
+template <class FloatLanes, class Format, class Gradient>
+void updateLoop(const Update &work, int64_t index, int64_t end) {
+  using Scalar = typename Format::Scalar;
+  using Lanes = LanesFor<FloatLanes, Scalar>;
+  const auto c = coefficientsOf<Scalar>(*work.rule, work.verdict);
+  const auto arrays = arraysOf<Format, Gradient>(work);
+  for (; index + kLineElements <= end; index += kLineElements) {
+    // What lies past the end belongs to another core.
+    if (index + kPrefetchDistance < end)
+      prefetchArrays(c, arrays, index + kPrefetchDistance);
+    for (int64_t lane = 0; lane < kLineElements; lane += Lanes::kWidth)
+      Stepper<Lanes, Format>::step(c, arrays, index + lane);
+  }
+  for (; index < end; ++index)
+    Stepper<ScalarLanes<Scalar>, Format>::step(c, arrays, index);
+}
+
+template <class FloatLanes, class Format, class Target>
+double collectLoop(const Collect &work, int64_t index, int64_t end) {
+  using Scalar = typename Format::Scalar;
+  using Lanes = LanesFor<FloatLanes, Scalar>;
+  const auto *source = static_cast<const typename Format::Weight *>(work.source);
+  auto *target = static_cast<Target *>(work.target);
+  const bool add = work.accumulate && !work.controls->firstBatch;
+  typename Lanes::Sum sums{};
+  for (; index + Lanes::kWidth <= end; index += Lanes::kWidth)
+    collectLanes<Lanes>(source + index, target + index, add, sums);
+  double sum = Lanes::total(sums);
+  for (; index < end; ++index)
+    collectLanes<ScalarLanes<Scalar>>(source + index, target + index, add, sum);
+  return sum;
+}
+
+template <class FloatLanes> void updateBlock(const Update &work, int64_t begin, int64_t end) {
+  withLayout(work.format, work.wideGradient, [&](auto layout, auto gradient) {
+    updateLoop<FloatLanes, decltype(layout), decltype(gradient)>(work, begin, end);
+  });
+}
+
+template <class FloatLanes> double collectBlock(const Collect &work, int64_t begin, int64_t end) {
+  double sum = 0;
+  withLayout(work.format, work.accumulate, [&](auto layout, auto target) {
+    sum = collectLoop<FloatLanes, decltype(layout), decltype(target)>(work, begin, end);
+  });
+  return sum;
+}
+
+} // namespace
+} // namespace memopt::optimizer
