@@ -1,0 +1,1 @@
+memopt_test(optimizer_tests memopt_optimizer)
