@@ -1,0 +1,49 @@
+/// \file
+/// What the printer and the parser agree on. Each table of words is in the order of its enum.
+#pragma once
+
+#include "ir/Graph.h"
+
+#include <llvm/ADT/StringExtras.h>
+
+#include <algorithm>
+#include <array>
+
+namespace memopt::ir::syntax {
+
+inline constexpr int kFormatVersion = 1;
+
+inline constexpr std::array kDTypes{"bool", "u8",   "i8",  "i16", "i32", "i64",
+                                    "f16",  "bf16", "f32", "f64", "c64", "c128"};
+inline constexpr std::array kRoles{"parameter", "gradient",      "optimizer_state", "activation",
+                                   "temporary", "module_buffer", "input",           "output",
+                                   "constant",  "host_value"};
+inline constexpr std::array kFormats{"f32", "f64", "bf16", "f16", "split_bf16", "master_f16"};
+inline constexpr std::array kAccesses{"read", "write", "define", "effect", "workspace"};
+inline constexpr std::array kNodeKinds{"call", "alloc", "free", "prefetch", "offload", "wait"};
+inline constexpr std::array kLanes{"compute", "to_device", "to_host", "host"};
+inline constexpr std::array kPhases{"forward", "backward", "update"};
+
+template <typename Enum, size_t N> const char *spell(const std::array<const char *, N> &words, Enum value) {
+  return words.at(static_cast<size_t>(value));
+}
+
+/// Whether `text` can stand without quotes.
+inline bool isIdentifier(llvm::StringRef text) {
+  return !text.empty() && (llvm::isAlpha(text.front()) || text.front() == '_') &&
+         std::all_of(text.begin(), text.end(),
+                     [](char c) { return llvm::isAlnum(c) || c == '_' || c == '.'; });
+}
+
+/// The strides that a view has unless it states others. Wraps around on sizes that the verifier rejects.
+inline Shape contiguousStrides(const Shape &sizes) {
+  Shape strides(sizes.size());
+  uint64_t stride = 1;
+  for (size_t dim = sizes.size(); dim-- > 0;) {
+    strides[dim] = static_cast<int64_t>(stride);
+    stride *= static_cast<uint64_t>(std::max<int64_t>(sizes[dim], 1));
+  }
+  return strides;
+}
+
+} // namespace memopt::ir::syntax
