@@ -1,0 +1,32 @@
+#include "frontend/files/Batches.h"
+#include "frontend/files/ModuleFile.h"
+#include "memopt/memopt.h"
+#include "support/Failure.h"
+
+namespace memopt {
+
+ModelFile loadModel(const std::string &path) try {
+  auto [module, plan] = frontend::readModule(path);
+  return {std::move(module), std::move(plan)};
+} catch (const Failure &failure) {
+  throw Error(failure.what());
+}
+
+void saveModel(const torch::jit::Module &module, const std::string &path, const std::string &plan) try {
+  frontend::writeModule(module, path, plan);
+} catch (const Failure &failure) {
+  throw Error(failure.what());
+}
+
+std::vector<Inputs> loadBatches(const std::string &path, const torch::jit::Module &module, int targets) try {
+  std::optional<torch::jit::Method> forward = module.find_method("forward");
+  if (!forward)
+    throw Failure("the module has no forward method", "trace or script a module that defines forward");
+  if (targets < 0)
+    throw Failure("the number of targets is negative");
+  return frontend::readBatches(path, forward->function().getSchema(), static_cast<size_t>(targets));
+} catch (const Failure &failure) {
+  throw Error(failure.what());
+}
+
+} // namespace memopt

@@ -1,0 +1,130 @@
+#include "frontend/files/Archive.h"
+
+#include "support/Failure.h"
+
+#include <llvm/ADT/StringRef.h>
+#include <torch/csrc/jit/serialization/storage_context.h>
+
+namespace memopt::frontend {
+namespace {
+
+class FileAdapter final : public caffe2::serialize::ReadAdapterInterface {
+public:
+  explicit FileAdapter(std::shared_ptr<MappedFile> file) : file(std::move(file)) {}
+  size_t size() const override { return file->size(); }
+  size_t read(uint64_t offset, void *into, size_t count, const char *) const override {
+    return file->read(offset, into, count);
+  }
+
+private:
+  std::shared_ptr<MappedFile> file;
+};
+
+std::string bytesAt(const MappedFile &file, size_t offset, size_t count) {
+  std::string bytes(count, '\0');
+  bytes.resize(file.read(offset, bytes.data(), count));
+  return bytes;
+}
+
+/// What a file that is no zip archive seems to be.
+std::string describeForeign(std::string_view head) {
+  if (head.starts_with("version https://git-lfs"))
+    return "is a Git LFS pointer whose contents were never fetched";
+  if (head.size() > 9 && head.substr(8).starts_with("{\""))
+    return "is a safetensors file, not a PyTorch archive";
+  if (head.size() > 1 && head[0] == '\x80' && head[1] >= 2 && head[1] <= 5)
+    return "is a plain pickle or in torch.save's legacy format, not a PyTorch archive";
+  if (head.starts_with("\x93NUMPY"))
+    return "is a NumPy array, not a PyTorch archive";
+  if (head.starts_with("\x1f\x8b"))
+    return "is compressed with gzip, and must be unpacked first";
+  return "is not a PyTorch archive";
+}
+
+/// A zip archive ends in a directory, whose last entry has a comment of at most 64 KiB.
+bool hasZipDirectory(const MappedFile &file) {
+  size_t tail = std::min<size_t>(file.size(), 0x10000 + 22);
+  std::string bytes = bytesAt(file, file.size() - tail, tail);
+  size_t entry = bytes.rfind("PK\5\6");
+  return entry != std::string::npos && entry + 22 <= bytes.size();
+}
+
+} // namespace
+
+std::string briefly(const std::exception &error) {
+  const auto *torchError = dynamic_cast<const c10::Error *>(&error);
+  llvm::StringRef text = torchError ? torchError->what_without_backtrace() : error.what();
+  return text.ltrim().split('\n').first.rtrim(" .:").take_front(200).str();
+}
+
+Archive::Archive(const std::string &path, const std::string &howToMake)
+    : file(std::make_shared<MappedFile>(path)) {
+  if (std::string head = bytesAt(*file, 0, 32); !head.starts_with("PK\3\4"))
+    throw Failure(path + " " + describeForeign(head), howToMake);
+  if (!hasZipDirectory(*file))
+    throw Failure(path + " is truncated: it ends after " + std::to_string(file->size()) + " bytes",
+                  "save or copy it again");
+  try {
+    reader = std::make_unique<caffe2::serialize::PyTorchStreamReader>(std::make_shared<FileAdapter>(file));
+  } catch (const std::exception &error) {
+    if (briefly(error).find("maximum supported version") != std::string::npos)
+      throw Failure(path + " was written by a newer PyTorch", "save it with the PyTorch that mem-opt uses");
+    throw Failure(path + " is a zip archive, but damaged or not PyTorch's", howToMake);
+  }
+  if (!has("data.pkl") && kind() != Kind::Exported)
+    throw Failure(path + " holds neither a module nor tensors", howToMake);
+}
+
+Archive::Kind Archive::kind() {
+  if (has("archive_format") || has("serialized_exported_program.json"))
+    return Kind::Exported;
+  if (has("constants.pkl"))
+    return Kind::TorchScript;
+  bool isModule = has("data.pkl") && text("data.pkl").find("_forward_pre_hooks") != std::string::npos;
+  return isModule ? Kind::PickledModule : Kind::Pickle;
+}
+
+std::string Archive::text(const std::string &record) {
+  auto [data, size] = reader->getRecord(record);
+  return {static_cast<const char *>(data.get()), size};
+}
+
+c10::DataPtr Archive::storage(const std::string &record) {
+  // PyTorch stores tensors uncompressed and aligned, but an archive that was zipped again may not.
+  constexpr size_t kMethodField = 8, kAlignment = 64;
+  bool stored = bytesAt(*file, reader->getRecordHeaderOffset(record) + kMethodField, 2) == std::string(2, 0);
+  size_t offset = reader->getRecordOffset(record);
+  if (stored && offset % kAlignment == 0 && offset + reader->getRecordSize(record) <= file->size())
+    return file->share(offset);
+  return std::get<0>(reader->getRecord(record));
+}
+
+c10::IValue Archive::unpickle(const std::string &name, torch::jit::TypeResolver resolveType,
+                              torch::jit::ObjLoader loadObject) {
+  std::string pickle = text(name + ".pkl");
+  std::string_view rest = pickle;
+  auto readPickle = [&](char *into, size_t count) {
+    count = rest.copy(into, count);
+    rest.remove_prefix(count);
+    return count;
+  };
+  std::vector<std::pair<std::string, size_t>> records;
+  auto storages = std::make_shared<torch::jit::DeserializationStorageContext>();
+  auto readStorage = [&](const std::string &key) {
+    records.emplace_back(key, reader->getRecordSize(name + "/" + key));
+    return storage(name + "/" + key);
+  };
+  torch::jit::Unpickler unpickler(readPickle, std::move(resolveType), std::move(loadObject), readStorage,
+                                  c10::Device(c10::kCPU), /*use_storage_device=*/false,
+                                  torch::jit::Unpickler::defaultTypeParser, storages);
+  unpickler.set_version(version());
+  c10::IValue value = unpickler.parse_ivalue();
+
+  // The unpickler believes the sizes in the pickle, and a wrong one would read past the mapping.
+  for (const auto &[key, size] : records)
+    if (storages->hasStorage(key) && storages->getStorage(key).nbytes() > size)
+      throw std::runtime_error("the record " + name + "/" + key + " is shorter than its tensor");
+  return value;
+}
+
+} // namespace memopt::frontend

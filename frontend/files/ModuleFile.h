@@ -1,0 +1,22 @@
+/// \file
+/// TorchScript files, with or without a plan. Both functions throw `Failure`.
+#pragma once
+
+#include <torch/csrc/jit/api/module.h>
+
+#include <string>
+
+namespace memopt::frontend {
+
+struct ModuleFile {
+  torch::jit::Module module;
+  std::string plan; ///< Empty for a plain module.
+};
+
+/// What `torch::jit::load` gives for the CPU, but with tensors that are mapped from the file and not read.
+ModuleFile readModule(const std::string &path);
+
+/// Replaces `path` atomically, even if `module` is mapped from it.
+void writeModule(const torch::jit::Module &module, const std::string &path, const std::string &plan);
+
+} // namespace memopt::frontend

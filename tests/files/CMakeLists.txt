@@ -1,0 +1,1 @@
+memopt_test(files_tests memopt_files)

@@ -1,0 +1,1 @@
+memopt_test(tools_tests memopt_size)

@@ -1,0 +1,270 @@
+#include "tools/Arguments.h"
+
+#include "tools/Commands.h"
+
+#include <CLI/CLI.hpp>
+
+#include <cmath>
+
+namespace memopt::tool {
+namespace {
+
+const char *const kFooter =
+    "SIZE is 16GiB, 16gb, 0.5G, 1e9, 40% or auto.\n"
+    "Exit status: 0 done, 1 bad input or failure, 2 usage, 3 the budget is too small.";
+
+Size sizeOf(const std::string &flag, const std::string &text) {
+  llvm::Expected<Size> size = parseSize(text);
+  if (!size)
+    throw UsageError(flag + " " + llvm::toString(size.takeError()));
+  return *size;
+}
+
+CLI::Option *addSize(CLI::App &app, const std::string &flag, std::optional<Size> &into, const char *help) {
+  auto store = [flag, &into](const std::string &text) { into = sizeOf(flag, text); };
+  return app.add_option_function<std::string>(flag, store, help)->type_name("SIZE");
+}
+
+/// A size with no device that `auto` or a percentage could refer to.
+template <typename Target>
+CLI::Option *addBytes(CLI::App &app, const std::string &flag, Target &into, const char *help) {
+  auto store = [flag, &into](const std::string &text) {
+    Size size = sizeOf(flag, text);
+    if (!std::holds_alternative<Bytes>(size))
+      throw UsageError(flag + " cannot be '" + text + "' here", "give a number of bytes, such as 64MiB");
+    into = std::get<Bytes>(size);
+  };
+  return app.add_option_function<std::string>(flag, store, help)->type_name("SIZE");
+}
+
+void addChoice(CLI::App &app, const std::string &flag, std::string *into,
+               const std::vector<std::string> &words, const char *help,
+               const std::map<std::string, std::string> &aliases = {}) {
+  auto store = [=](const std::string &text) {
+    std::string word = llvm::StringRef(text).trim().lower();
+    if (auto alias = aliases.find(word); alias != aliases.end())
+      word = alias->second;
+    if (!llvm::is_contained(words, word))
+      throw UsageError(flag + " cannot be '" + text + "'", "choose one of " + CLI::detail::join(words, ", "));
+    if (into)
+      *into = word;
+  };
+  app.add_option_function<std::string>(flag, store, help)->type_name(CLI::detail::join(words, "|"));
+}
+
+struct Range {
+  double least, most;
+  const char *inWords;
+};
+constexpr Range kNotNegative{0, 1e300, "a number that is 0 or more"};
+constexpr Range kAtLeastOne{1, 1e30, "a number that is 1 or more"};
+constexpr Range kCount{1, 1e9, "a whole number from 1 to 1e9"};
+
+template <typename Number>
+CLI::Option *addNumber(CLI::App &app, const std::string &flag, std::optional<Number> &into, Range range,
+                       const char *help) {
+  auto store = [flag, range, &into](const std::string &text) {
+    double value = 0;
+    bool isNumber = !llvm::StringRef(text).trim().getAsDouble(value);
+    if (!isNumber || !(value >= range.least && value <= range.most) ||
+        (std::is_integral_v<Number> && value != std::floor(value)))
+      throw UsageError(flag + " cannot be '" + text + "'", std::string("give ") + range.inWords);
+    into = static_cast<Number>(value);
+  };
+  return app.add_option_function<std::string>(flag, store, help)
+      ->type_name(std::is_integral_v<Number> ? "N" : "X");
+}
+
+CLI::Option *addFile(CLI::App &app, const std::string &flag, std::string &into, const char *help) {
+  // An unset shell variable must not turn `--save "$OUT"` into no saving at all.
+  auto store = [flag, &into](const std::string &path) {
+    if (path.empty())
+      throw UsageError(flag + " is empty", "name a file");
+    into = path;
+  };
+  return app.add_option_function<std::string>(flag, store, help)->type_name("FILE");
+}
+
+void addSeed(CLI::App &app, Arguments &a) {
+  auto store = [&a](const std::string &text) {
+    llvm::StringRef digits = llvm::StringRef(text).trim();
+    uint64_t seed = 0;
+    bool negative = digits.consume_front("-");
+    if (digits.getAsInteger(10, seed))
+      throw UsageError("--seed cannot be '" + text + "'", "give a whole number");
+    a.seed = negative ? -seed : seed; // As torch.manual_seed wraps it.
+  };
+  app.add_option_function<std::string>("--seed", store,
+                                       "Acts as torch.manual_seed just before the first step")
+      ->type_name("N");
+}
+
+void addDevice(CLI::App &app, Arguments &a) {
+  addChoice(app, "--device", &a.device, {"auto", "cuda", "cpu"}, "Default: cuda if there is a GPU",
+            {{"gpu", "cuda"}, {"cuda:0", "cuda"}});
+}
+
+void addJson(CLI::App &app, Arguments &a) {
+  app.add_flag("--json", a.json, "Print one JSON object on stdout");
+}
+
+void addSolverFlags(CLI::App &app, Arguments &a) {
+  addChoice(app, "--solver", &a.solver, {"async", "sync"}, "Whether copies overlap compute (default: async)",
+            {{"asyn", "async"}, {"syn", "sync"}});
+  addChoice(app, "--recompute", &a.recompute, {"auto", "always", "never"},
+            "Whether activations are recomputed (default: auto)");
+}
+
+void addUpdateFlags(CLI::App &app, Arguments &a) {
+  addNumber(app, "--accumulate", a.accumulate, kCount, "Batches per update (default: 1)");
+  addNumber(app, "--clip", a.clip, kNotNegative, "The largest global gradient norm (default: 0, for none)");
+}
+
+void addPlanFlags(CLI::App &app, Arguments &a) {
+  addSize(app, "--budget", a.budget, "The device memory that may be used");
+  addSize(app, "--host-budget", a.hostBudget, "The host memory that may be used (default: what is free)");
+  addDevice(app, a);
+  addChoice(app, "--amp", &a.amp, {"auto", "bf16", "fp16", "off"}, "Default: bf16 on cuda, off on cpu",
+            {{"bfloat16", "bf16"}, {"float16", "fp16"}, {"fp32", "off"}});
+  addSolverFlags(app, a);
+  addChoice(app, "--mode", nullptr, {"auto", "planned"}, "Both plan the whole step ahead");
+  app.add_flag("--exact", a.exact, "Make no rewrite that changes rounding");
+  app.add_flag("--no-cuda-graphs", a.noCudaGraphs, "Launch each kernel by itself");
+  addFile(app, "--machine", a.machine, "Plan with the rates that `mem-opt machine` wrote");
+  addFile(app, "--timeline", a.timeline, "Write a step's timeline, for ui.perfetto.dev");
+  addJson(app, a);
+}
+
+void addTrainingFlags(CLI::App &app, Arguments &a) {
+  addChoice(app, "--optimizer", &a.optimizer, {"adamw", "adam", "sgd"}, "Default: adamw");
+  addNumber(app, "--lr", a.learningRate, kNotNegative, "The learning rate (default: 1e-3)");
+  addNumber(app, "--weight-decay", a.weightDecay, kNotNegative, "Default: 0.01 for adamw, otherwise 0");
+  addNumber(app, "--momentum", a.momentum, kNotNegative, "For sgd (default: 0)");
+  addUpdateFlags(app, a);
+  addNumber(app, "--loss-scale", a.lossScale, kAtLeastOne, "The first loss scale for fp16 (default: 65536)");
+}
+
+void addModelFlags(CLI::App &app, Arguments &a) {
+  addFile(app, "MODEL", a.file, "A TorchScript module, plain or planned")->required();
+  addFile(app, "--inputs", a.inputs, "A batch, or a list of batches, from torch.save")->required();
+  addPlanFlags(app, a);
+  addChoice(app, "--loss", &a.loss, {"cross_entropy", "causal_lm", "mse", "l1", "bce_with_logits", "nll"},
+            "A criterion on the first result; a batch's last tensor is the target");
+}
+
+CLI::App &addCommand(CLI::App &app, Arguments &a, Command command, const char *name, const char *help) {
+  return *app.add_subcommand(name, help)->callback([&a, command] { a.command = command; });
+}
+
+void addCommands(CLI::App &app, Arguments &a) {
+  CLI::App &demo = addCommand(app, a, Command::Demo, "demo", "Train a small GPT-2 in a third of its memory");
+  addPlanFlags(demo, a);
+  addNumber(demo, "--steps", a.steps, kCount, "Updates to make");
+  addSeed(demo, a);
+
+  CLI::App &optimize = addCommand(app, a, Command::Optimize, "optimize", "Plan a model without running it");
+  addModelFlags(optimize, a);
+  addFile(optimize, "-o,--output", a.output, "Save the module with its plan");
+  addFile(optimize, "--emit-ir", a.emitIr, "Write the plan as .mir text");
+  optimize.add_flag("--infer", a.infer, "Plan the forward pass alone, for `run`");
+  optimize.add_flag("--sweep", a.sweep, "Predict the step time across budgets");
+  addTrainingFlags(optimize, a);
+
+  CLI::App &train = addCommand(app, a, Command::Train, "train", "Train a model within a budget");
+  addModelFlags(train, a);
+  addNumber(train, "--steps", a.steps, kCount, "Updates to make")->required();
+  addFile(train, "--save", a.output, "Save the trained model as a plain TorchScript module");
+  addSeed(train, a);
+  addTrainingFlags(train, a);
+
+  CLI::App &run = addCommand(app, a, Command::Run, "run", "Run a model's forward pass within a budget");
+  addModelFlags(run, a);
+  addNumber(run, "--steps", a.steps, kCount, "Runs to make (default: one for each batch)");
+  addFile(run, "-o,--output", a.output, "Save the result, or the list of them, for torch.load");
+  addSeed(run, a);
+
+  CLI::App &pack =
+      addCommand(app, a, Command::Pack, "pack", "Place buffers with known lifetimes in an arena");
+  addFile(pack, "BUFFERS", a.file, "CSV with the columns id, lower, upper and size")->required();
+  addBytes(pack, "--capacity", a.capacity, "The size of the arena")->required();
+  addFile(pack, "-o,--output", a.output, "Write the rows with an offset column here (default: stdout)");
+  addJson(pack, a);
+
+  CLI::App &machine = addCommand(app, a, Command::Machine, "machine", "Print this machine's measured rates");
+  addDevice(machine, a);
+  addFile(machine, "-o,--output", a.output, "Write them here, for --machine");
+}
+
+void addPassFlags(CLI::App &app, Arguments &a) {
+  a.command = Command::Passes;
+  app.footer(listPasses());
+  addFile(app, "GRAPH", a.file, "A graph as .mir text, or - for stdin")->required();
+  app.add_option("--passes", a.passes, "The passes to run, in order")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
+      ->type_name("A,B,C");
+  addBytes(app, "--budget", a.budget, "The device memory that a plan may use");
+  addSolverFlags(app, a);
+  addUpdateFlags(app, a);
+  addBytes(app, "--chunk-size", a.chunkSize, "The size of a chunk of parameters");
+}
+
+/// `mem-opt FILE.mir` has no command word, so it is told apart by what it names.
+bool namesGraph(llvm::ArrayRef<std::string> words, CLI::App &commands) {
+  auto isFirstWord = [&](const CLI::App *command) { return command->check_name(words.front()); };
+  return !words.empty() && commands.get_subcommands(isFirstWord).empty() &&
+         llvm::any_of(words, [](const std::string &word) {
+           return word.ends_with(".mir") || word.starts_with("--passes") || word == "-";
+         });
+}
+
+/// Names the likeliest mistake. CLI11 reports a missing flag first, even when a misspelt one caused that.
+UsageError explain(const CLI::ParseError &error, CLI::App &app) {
+  std::vector<CLI::App *> chosen = app.get_subcommands();
+  std::string help = "see mem-opt " + (chosen.empty() ? "" : chosen.front()->get_name() + " ") + "--help";
+  std::vector<std::string> unknown = app.remaining(/*recurse=*/true);
+  if (unknown.empty())
+    return {error.what(), help};
+  const std::string &word = unknown.front();
+  if (word.starts_with('-'))
+    return {"unknown option " + word, help};
+  bool wantsCommand = chosen.empty() && app.get_require_subcommand_min() > 0;
+  return {(wantsCommand ? "unknown command '" : "unexpected argument '") + word + "'", help};
+}
+
+} // namespace
+
+std::optional<Arguments> parseArguments(int argc, char **argv) {
+  Arguments arguments;
+  CLI::App commands("Trains or runs a PyTorch model inside a budget of device memory.", "mem-opt");
+  CLI::App graph("Runs compiler passes on a graph and prints the result.", "mem-opt");
+  for (CLI::App *app : {&commands, &graph}) {
+    app->option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
+    app->get_formatter()->column_width(34);
+    app->footer(kFooter);
+  }
+  commands.set_version_flag("--version", "mem-opt " MEMOPT_VERSION);
+  commands.require_subcommand(1);
+  addCommands(commands, arguments);
+  commands.footer(std::string("mem-opt FILE.mir --passes=a,b,c runs compiler passes on a graph.\n") +
+                  kFooter);
+
+  std::vector<std::string> words(argv + 1, argv + argc);
+  if (words.empty())
+    throw UsageError("no command was given", "try mem-opt demo, or see mem-opt --help");
+  CLI::App &app = namesGraph(words, commands) ? graph : commands;
+  if (&app == &graph)
+    addPassFlags(graph, arguments);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success &request) {
+    app.exit(request);
+    return std::nullopt;
+  } catch (const CLI::ParseError &error) {
+    throw explain(error, app);
+  }
+  return arguments;
+}
+
+} // namespace memopt::tool

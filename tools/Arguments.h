@@ -1,0 +1,39 @@
+/// \file
+/// What the command line asks for. A flag that was not given is empty, so that a stored plan can fill it in.
+#pragma once
+
+#include "tools/Size.h"
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace memopt::tool {
+
+enum class Command : uint8_t { Demo, Optimize, Train, Run, Pack, Passes, Machine };
+
+/// Words from a fixed set, such as `device`, have been checked and are in their usual spelling.
+struct Arguments {
+  Command command = Command::Demo;
+  std::string file; ///< The model, the CSV file or the graph.
+  std::string inputs, output, emitIr, timeline, machine;
+
+  std::optional<Size> budget, hostBudget;
+  std::string device, amp, solver, recompute;
+  bool exact = false, infer = false, sweep = false, noCudaGraphs = false, json = false;
+
+  std::optional<int64_t> steps;
+  std::optional<uint64_t> seed;
+  std::string optimizer, loss;
+  std::optional<double> learningRate, weightDecay, momentum, clip, lossScale;
+  std::optional<int> accumulate;
+
+  Bytes capacity;
+  std::vector<std::string> passes;
+  std::optional<Bytes> chunkSize;
+};
+
+/// Nothing if the user asked for help or the version, which has then been printed. Throws `UsageError`.
+std::optional<Arguments> parseArguments(int argc, char **argv);
+
+} // namespace memopt::tool

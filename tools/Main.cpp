@@ -1,0 +1,66 @@
+#include "tools/Commands.h"
+#include "tools/Console.h"
+
+#include <nlohmann/json.hpp>
+
+#include <csignal>
+#include <cstdlib>
+#include <iostream>
+
+namespace memopt::tool {
+namespace {
+
+enum class Status : uint8_t { Done = 0, Failed = 1, Usage = 2, TooSmall = 3 };
+
+/// NaN and infinity become null, and a file name that is not UTF-8 is mended, so the text is always JSON.
+void printJson(const Json &object) {
+  std::cout << object.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) << '\n';
+}
+
+void execute(const Arguments &arguments) {
+  if (arguments.command == Command::Passes)
+    return runPasses(arguments);
+  Json result = arguments.command == Command::Pack ? runPack(arguments) : runModelCommand(arguments);
+  if (arguments.json)
+    printJson(result);
+}
+
+Status run(int argc, char **argv) {
+  // Looked for by hand, because a usage error leaves no parsed arguments.
+  bool wantsJson = std::find(argv, argv + argc, std::string_view("--json")) != argv + argc;
+  auto fail = [&](Status status, const std::string &message, Json object = Json::object()) {
+    printError(message);
+    object["error"] = message;
+    if (wantsJson)
+      printJson(object);
+    return status;
+  };
+  try {
+    if (std::optional<Arguments> arguments = parseArguments(argc, argv))
+      execute(*arguments);
+    if (!std::cout.flush())
+      throw Failure("cannot write to stdout");
+    return Status::Done;
+  } catch (const UsageError &error) {
+    return fail(Status::Usage, error.what());
+  } catch (const DoesNotFit &error) {
+    return fail(Status::TooSmall, error.what(), {{"min_budget_bytes", error.minimum.count}});
+  } catch (const std::bad_alloc &) {
+    return fail(Status::Failed, "the host ran out of memory\nhint: free some, or use a smaller batch");
+  } catch (const std::exception &error) {
+    return fail(Status::Failed, error.what());
+  }
+}
+
+} // namespace
+} // namespace memopt::tool
+
+int main(int argc, char **argv) {
+  // A limit on file sizes then fails the write, as a full disk does, and the partial file is removed.
+  std::signal(SIGXFSZ, SIG_IGN);
+  memopt::tool::Status status = memopt::tool::run(argc, argv);
+  std::cout.flush();
+  std::fflush(nullptr);
+  // Unpinning tens of gigabytes is slow, and the kernel takes them back anyway.
+  std::_Exit(static_cast<int>(status));
+}

@@ -1,0 +1,354 @@
+#include "support/AtomicFile.h"
+#include "tools/Commands.h"
+#include "tools/Console.h"
+#include "tools/DemoModel.h"
+#include "tools/Summary.h"
+#include "tools/Tensors.h"
+
+#include <ATen/Context.h>
+#include <nlohmann/json.hpp>
+
+#include <sys/resource.h>
+
+#include <filesystem>
+#include <fstream>
+#include <iostream>
+#include <list>
+
+namespace memopt::tool {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+template <typename Value>
+void choose(Value &setting, const std::string &word, const std::map<std::string, Value> &meanings) {
+  if (!word.empty())
+    setting = meanings.at(word);
+}
+
+void chooseDevice(Backend &device, const Arguments &arguments) {
+  choose(device, arguments.device, {{"auto", Backend::Auto}, {"cuda", Backend::Cuda}, {"cpu", Backend::Cpu}});
+}
+
+void setBudget(std::optional<int64_t> &budget, const std::optional<Size> &size, Backend device) {
+  if (!size)
+    return;
+  std::optional<Bytes> bytes = resolve(*size, [&] { return Bytes{totalMemory(device)}; });
+  budget = bytes ? std::optional(bytes->count) : std::nullopt;
+}
+
+/// `options`, overridden by each flag that was given.
+Options withFlags(Options options, const Arguments &arguments) {
+  chooseDevice(options.device, arguments);
+  setBudget(options.budget, arguments.budget, options.device);
+  setBudget(options.hostBudget, arguments.hostBudget, Backend::Cpu);
+  choose(options.amp, arguments.amp,
+         {{"auto", Amp::Auto}, {"off", Amp::Off}, {"bf16", Amp::Bf16}, {"fp16", Amp::Fp16}});
+  choose(options.solver, arguments.solver, {{"async", Solver::Async}, {"sync", Solver::Sync}});
+  choose(options.recompute, arguments.recompute,
+         {{"auto", Recompute::Auto}, {"always", Recompute::Always}, {"never", Recompute::Never}});
+  options.exact |= arguments.exact;
+  options.cudaGraphs &= !arguments.noCudaGraphs;
+  options.machineFile = arguments.machine;
+  options.notice = [](const std::string &text) {
+    printLine(text.starts_with("note:") ? text : "note: " + text);
+  };
+
+  choose(options.optimizer, arguments.optimizer,
+         {{"adamw", Optimizer::AdamW}, {"adam", Optimizer::Adam}, {"sgd", Optimizer::Sgd}});
+  if (arguments.momentum.value_or(0) > 0 && options.optimizer != Optimizer::Sgd)
+    throw UsageError("--momentum is only for SGD", "add --optimizer sgd");
+  options.learningRate = arguments.learningRate.value_or(options.learningRate);
+  options.momentum = arguments.momentum.value_or(options.momentum);
+  options.clip = arguments.clip.value_or(options.clip);
+  options.accumulate = arguments.accumulate.value_or(options.accumulate);
+  options.lossScale = arguments.lossScale.value_or(options.lossScale);
+  if (arguments.weightDecay)
+    options.weightDecay = arguments.weightDecay;
+  if (!arguments.loss.empty())
+    options.loss = namedLoss(arguments.loss);
+  return options;
+}
+
+std::vector<Inputs> batchesFor(const torch::jit::Module &module, const Arguments &arguments) {
+  std::vector<Inputs> batches = loadBatches(arguments.inputs, module, arguments.loss.empty() ? 0 : 1);
+  if (arguments.loss.empty())
+    return batches;
+  size_t modelInputs = module.get_method("forward").num_inputs() - 1;
+  for (Inputs &batch : batches) {
+    if (batch.size() > modelInputs)
+      continue;
+    if (arguments.loss != "causal_lm" || batch.empty() || !batch.front().isTensor())
+      throw Failure("a batch in " + arguments.inputs + " has no target for --loss " + arguments.loss,
+                    "end each batch with its target, as in (input, target)");
+    batch.push_back(batch.front()); // A language model's tokens are their own target.
+  }
+  return batches;
+}
+
+/// A model file with its inputs and options.
+struct Job {
+  torch::jit::Module module;
+  std::vector<Inputs> batches;
+  Options options;
+};
+
+Job loadJob(const Arguments &arguments) {
+  ModelFile file = loadModel(arguments.file);
+  bool planned = !file.plan.empty();
+  if (!planned && !arguments.budget && !arguments.sweep)
+    throw UsageError("--budget is required, since " + arguments.file + " has no plan",
+                     "give a size such as --budget 8GiB, or --budget auto for nearly all free memory");
+  Options options = withFlags(planned ? storedOptions(file.plan) : Options{}, arguments);
+  options.plan = std::move(file.plan);
+  options.planOnly = arguments.command == Command::Optimize;
+  options.infer = arguments.command == Command::Run || arguments.infer;
+  if (options.infer)
+    options.accumulate = 1;
+  return {file.module, batchesFor(file.module, arguments), std::move(options)};
+}
+
+/// Returns the submodules that it switched. `Module::eval` would fail on a frozen module, which has no mode.
+std::vector<torch::jit::Module> switchToEval(const torch::jit::Module &root) {
+  std::vector<torch::jit::Module> switched;
+  for (torch::jit::Module module : root.modules()) {
+    if (module.hasattr("training") && module.is_training()) {
+      module.setattr("training", false);
+      switched.push_back(module);
+    }
+  }
+  return switched;
+}
+
+/// Unpinning a large model's state is slow, and the process is about to end, so it is never destroyed.
+Model &keepUntilExit(Model model) {
+  static auto &models = *new std::list<Model>;
+  return models.emplace_back(std::move(model));
+}
+
+Model &plan(const Job &job, const Arguments &arguments) {
+  printLine("Planning " + std::filesystem::path(arguments.file).filename().string() + " for " +
+            (job.options.infer ? "inference" : "training"));
+  return keepUntilExit(optimize(job.module, job.batches.front(), job.options));
+}
+
+Json toJson(const Report &report) {
+  return {{"mode", "planned"},
+          {"device", report.device},
+          {"amp", report.amp},
+          {"budget_bytes", report.budgetBytes},
+          {"peak_bytes", report.peakBytes > 0 ? report.peakBytes : report.arenaBytes},
+          {"arena_bytes", report.arenaBytes},
+          {"live_peak_bytes", report.livePeakBytes},
+          {"resident_bytes", report.residentBytes},
+          {"min_budget_bytes", report.minBudgetBytes},
+          {"context_bytes", report.contextBytes},
+          {"host_bytes", report.hostBytes},
+          {"planned_host_bytes", report.plannedHostBytes},
+          {"parameter_bytes", report.parameterBytes},
+          {"parameter_count", report.parameterCount},
+          {"to_device_bytes", report.toDeviceBytes},
+          {"to_host_bytes", report.toHostBytes},
+          {"offloaded_bytes", report.offloadedBytes},
+          {"recomputed_bytes", report.recomputedBytes},
+          {"state_resident_bytes", report.stateResidentBytes},
+          {"state_streamed_bytes", report.stateStreamedBytes},
+          {"state_on_host_bytes", report.stateOnHostBytes},
+          {"categories", report.categories},
+          {"used_stored_plan", report.usedStoredPlan},
+          {"capture_seconds", report.captureSeconds},
+          {"plan_seconds", report.planSeconds},
+          {"predicted_step_seconds", report.predictedStepSeconds},
+          {"recompute_seconds", report.recomputeSeconds},
+          {"lower_bound_seconds", report.lowerBoundSeconds},
+          {"bound_by", report.boundBy}};
+}
+
+/// The model's report with what the command adds to it. Also writes the timeline.
+Json describe(const Model &model, const Json &additions, const Arguments &arguments) {
+  if (!arguments.timeline.empty())
+    writeFile(arguments.timeline, model.timeline());
+  Json result = toJson(model.report());
+  result.update(additions);
+  return result;
+}
+
+/// Calls `step` with 0, 1, ... and records the time from each loss that it returns to the next.
+Json timeSteps(Model &model, int64_t steps, const Arguments &arguments,
+               llvm::function_ref<std::optional<double>(int64_t)> step) {
+  std::vector<double> losses, seconds;
+  Progress progress(steps);
+  if (arguments.seed)
+    at::manual_seed(*arguments.seed);
+  Clock::time_point previous = Clock::now();
+  for (int64_t index = 0; index < steps; ++index) {
+    if (index == steps - 1 && !arguments.timeline.empty())
+      model.traceNextStep();
+    std::optional<double> loss = step(index);
+    Clock::time_point now = Clock::now();
+    Seconds time = now - std::exchange(previous, now);
+    seconds.push_back(time.count());
+    if (loss)
+      losses.push_back(*loss);
+    progress.advance(time, loss);
+  }
+  Json record{{"step_seconds", seconds}};
+  if (!losses.empty())
+    record["losses"] = losses;
+  return record;
+}
+
+Json trainSteps(Model &model, const std::vector<Inputs> &batches, int64_t steps, const Arguments &arguments) {
+  std::vector<double> norms;
+  int64_t skipped = 0;
+  size_t nextBatch = 0;
+  Json record = timeSteps(model, steps, arguments, [&](int64_t) {
+    StepResult result{.finished = false};
+    double total = 0, count = 0;
+    for (; !result.finished; ++count) {
+      result = model.step(batches[nextBatch++ % batches.size()]);
+      total += result.loss;
+    }
+    norms.push_back(result.gradientNorm);
+    skipped += result.skipped ? 1 : 0;
+    return total / count;
+  });
+  record["grad_norms"] = norms;
+  record["skipped_steps"] = skipped;
+  return record;
+}
+
+Json train(const Arguments &arguments) {
+  Job job = loadJob(arguments);
+  Model &model = plan(job, arguments);
+  Json record = trainSteps(model, job.batches, arguments.steps.value_or(1), arguments);
+  Json result = describe(model, record, arguments);
+  if (!arguments.output.empty())
+    saveModel(std::move(model).staticModule(), arguments.output);
+  return result;
+}
+
+Json run(const Arguments &arguments) {
+  Job job = loadJob(arguments);
+  switchToEval(job.module);
+  Model &model = plan(job, arguments);
+  int64_t steps = arguments.steps.value_or(std::ssize(job.batches));
+  c10::impl::GenericList outputs(c10::AnyType::get());
+  Json record = timeSteps(model, steps, arguments, [&](int64_t index) {
+    c10::IValue output = model.forward(job.batches[index % job.batches.size()]);
+    if (!arguments.output.empty())
+      outputs.push_back(output);
+    at::Tensor first = firstResult(output);
+    bool isScalar = first.defined() && first.dim() == 0 && !first.is_complex();
+    return isScalar ? std::optional(first.item<double>()) : std::nullopt;
+  });
+  if (!arguments.output.empty())
+    saveValue(steps == 1 ? outputs.get(0) : outputs, arguments.output);
+  return describe(model, record, arguments);
+}
+
+Json sweep(const Model &model) {
+  Json points = Json::array();
+  for (const SweepPoint &point : model.sweep())
+    points.push_back({{"budget_bytes", point.budgetBytes},
+                      {"predicted_step_seconds", point.predictedStepSeconds},
+                      {"lower_bound_seconds", point.lowerBoundSeconds},
+                      {"bound_by", point.boundBy}});
+  return {{"sweep", points}};
+}
+
+Json optimizeOnly(const Arguments &arguments) {
+  Job job = loadJob(arguments);
+  std::vector<torch::jit::Module> switched;
+  if (job.options.infer)
+    switched = switchToEval(job.module);
+  Model &model = plan(job, arguments);
+  Json result = describe(model, arguments.sweep ? sweep(model) : Json::object(), arguments);
+  if (!arguments.emitIr.empty())
+    writeFile(arguments.emitIr, model.ir());
+  if (!arguments.output.empty()) {
+    std::string stored = model.storedPlan();
+    // The saved module can still be trained, so it keeps the modes that it came with.
+    for (torch::jit::Module &module : switched)
+      module.setattr("training", true);
+    saveModel(job.module, arguments.output, stored);
+  }
+  return result;
+}
+
+Json demo(const Arguments &arguments) {
+  constexpr int64_t kSteps = 40;
+  Options options = withFlags({.clip = 1}, arguments);
+  DemoModel gpt = makeDemoModel(/*large=*/options.device != Backend::Cpu && at::hasCUDA());
+  printLine("Training " + gpt.description);
+  if (!arguments.budget) {
+    Options unbounded = options;
+    unbounded.planOnly = true;
+    Report report = optimize(gpt.loss, gpt.parameters, gpt.batches.front(), unbounded).report();
+    options.budget = std::max(report.residentBytes / 3, report.minBudgetBytes);
+  }
+  Model &model = keepUntilExit(optimize(gpt.loss, gpt.parameters, gpt.batches.front(), options));
+  return describe(model, trainSteps(model, gpt.batches, arguments.steps.value_or(kSteps), arguments),
+                  arguments);
+}
+
+void writeMachine(const Arguments &arguments) {
+  Backend device = Backend::Auto;
+  chooseDevice(device, arguments);
+  std::string text = describeMachine(device);
+  if (!text.ends_with('\n'))
+    text += '\n';
+  if (arguments.output.empty())
+    std::cout << text;
+  else
+    writeFile(arguments.output, text);
+}
+
+int64_t peakHostBytes() {
+  // getrusage is the second choice, because its peak starts from the size of the parent process.
+  std::ifstream status("/proc/self/status");
+  for (std::string line; std::getline(status, line);)
+    if (line.starts_with("VmHWM:"))
+      return std::stoll(line.substr(line.find(':') + 1)) * 1024;
+  rusage usage{};
+  ::getrusage(RUSAGE_SELF, &usage);
+  return int64_t{usage.ru_maxrss} * 1024;
+}
+
+Json dispatch(const Arguments &arguments) {
+  switch (arguments.command) {
+  case Command::Optimize:
+    return optimizeOnly(arguments);
+  case Command::Train:
+    return train(arguments);
+  case Command::Run:
+    return run(arguments);
+  default:
+    return demo(arguments);
+  }
+}
+
+} // namespace
+
+Json runModelCommand(const Arguments &arguments) try {
+  std::vector<std::string> written{arguments.output, arguments.emitIr, arguments.timeline};
+  std::erase(written, "");
+  for (const std::string &path : written)
+    checkWritable(path);
+  if (arguments.command == Command::Machine) {
+    writeMachine(arguments);
+    return {};
+  }
+  Json result = dispatch(arguments);
+  result["host_bytes"] = peakHostBytes();
+  printSummary(result);
+  for (const std::string &path : written)
+    printLine((&path == &written.front() ? "\nWrote " : "Wrote ") + path);
+  return result;
+} catch (const BudgetError &error) {
+  throw DoesNotFit(error.what(), Bytes{error.minimumBytes});
+} catch (const c10::Error &error) {
+  throw Failure(error.what_without_backtrace());
+}
+
+} // namespace memopt::tool

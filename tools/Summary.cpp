@@ -1,0 +1,137 @@
+#include "tools/Summary.h"
+
+#include "tools/Console.h"
+
+#include <llvm/ADT/StringExtras.h>
+#include <llvm/Support/FormatVariadic.h>
+#include <nlohmann/json.hpp>
+
+namespace memopt::tool {
+namespace {
+
+constexpr int kBarWidth = 24;
+
+Bytes bytesAt(const Json &object, const char *key) { return {object.value(key, int64_t{0})}; }
+Seconds secondsAt(const Json &object, const char *key) { return Seconds(object.value(key, 0.0)); }
+
+double ratio(Bytes part, Bytes whole) {
+  return whole.count > 0 ? static_cast<double>(part.count) / static_cast<double>(whole.count) : 0;
+}
+
+void printHeading(const std::string &text) { printLine("\n" + styled(text, Style::Bold)); }
+
+void printRow(const std::string &label, const std::string &text) {
+  if (!text.empty())
+    printLine(llvm::formatv("  {0,-18}{1}", label, text));
+}
+
+void printBar(const std::string &label, Bytes size, Bytes whole, const std::string &remark = {}) {
+  printRow(label, llvm::formatv("{0,9}  {1}{2}", toString(size), bar(ratio(size, whole), kBarWidth),
+                                remark.empty() ? "" : "  " + remark));
+}
+
+/// "1.00 GiB offloaded, 2.00 GiB recomputed", leaving out what is zero.
+std::string listSizes(const Json &result,
+                      std::initializer_list<std::pair<const char *, const char *>> parts) {
+  std::vector<std::string> phrases;
+  for (auto [key, phrase] : parts)
+    if (Bytes size = bytesAt(result, key); size.count > 0)
+      phrases.push_back(toString(size) + " " + phrase);
+  return llvm::join(phrases, ", ");
+}
+
+void printMemory(const Json &result) {
+  Bytes resident = bytesAt(result, "resident_bytes"), peak = bytesAt(result, "peak_bytes");
+  Bytes whole = std::max(resident, peak);
+  printHeading(
+      llvm::formatv("Device memory ({0}, amp {1})", result.value("device", ""), result.value("amp", "")));
+  printBar("with no budget", resident, whole);
+  printBar(
+      "with this plan", peak, whole,
+      llvm::formatv("{0:p0}, within {1}", ratio(peak, resident), toString(bytesAt(result, "budget_bytes"))));
+  printBar("smallest budget", bytesAt(result, "min_budget_bytes"), whole);
+  if (Bytes context = bytesAt(result, "context_bytes"); context.count > 0)
+    printRow("CUDA context", llvm::formatv("{0,9}  outside the budget", toString(context)));
+}
+
+void printCategories(const Json &result) {
+  std::vector<std::pair<Bytes, std::string>> categories;
+  for (const auto &entry : result.at("categories").items())
+    if (auto size = entry.value().get<int64_t>(); size > 0)
+      categories.emplace_back(Bytes{size}, entry.key());
+  if (categories.empty())
+    return;
+  std::ranges::sort(categories, std::greater());
+  printHeading("At the peak");
+  for (auto &[size, name] : categories) {
+    std::ranges::replace(name, '_', ' ');
+    printBar(name, size, bytesAt(result, "live_peak_bytes"));
+  }
+}
+
+void printPlan(const Json &result) {
+  printHeading(result.value("used_stored_plan", false) ? "Plan (stored with the model)" : "Plan");
+  printRow("activations",
+           listSizes(result, {{"offloaded_bytes", "offloaded"}, {"recomputed_bytes", "recomputed"}}));
+  printRow("optimizer state", listSizes(result, {{"state_resident_bytes", "on the device"},
+                                                 {"state_streamed_bytes", "streamed through it"},
+                                                 {"state_on_host_bytes", "updated on the host"}}));
+  std::string copies =
+      listSizes(result, {{"to_device_bytes", "to the device"}, {"to_host_bytes", "to the host"}});
+  printRow("copies per step", copies.empty() ? "none" : copies);
+  printRow("host memory", listSizes(result, {{"planned_host_bytes", "for the plan"},
+                                             {"host_bytes", "at this process's peak"}}));
+  printRow("prepared in", toString(secondsAt(result, "capture_seconds") + secondsAt(result, "plan_seconds")));
+}
+
+/// The median, without the first steps, which pay for set-up.
+Seconds typicalStep(std::vector<double> times) {
+  times.erase(times.begin(), times.begin() + std::min<std::ptrdiff_t>(2, std::ssize(times) - 1));
+  std::ranges::sort(times);
+  return Seconds(times[(times.size() - 1) / 2]);
+}
+
+void printTimes(const Json &result) {
+  printHeading("Step time");
+  if (result.contains("step_seconds"))
+    printRow("measured", llvm::formatv("{0,9}", toString(typicalStep(result["step_seconds"]))));
+  Seconds recompute = secondsAt(result, "recompute_seconds");
+  printRow("predicted",
+           llvm::formatv("{0,9}{1}", toString(secondsAt(result, "predicted_step_seconds")),
+                         recompute.count() > 0 ? "  with " + toString(recompute) + " recomputing" : ""));
+  printRow("lower bound",
+           llvm::formatv("{0,9}  set by {1}", toString(secondsAt(result, "lower_bound_seconds")),
+                         result.value("bound_by", "")));
+  if (auto skipped = result.value("skipped_steps", int64_t{0}); skipped > 0)
+    printRow("skipped updates", llvm::formatv("{0,9}  fp16 gradients overflowed", skipped));
+}
+
+void printSweep(const Json &points) {
+  Seconds slowest{0};
+  for (const Json &point : points)
+    slowest = std::max(slowest, secondsAt(point, "predicted_step_seconds"));
+  printHeading("Step time by budget");
+  const char *format = "  {0,9}  {1,9}  {2}  {3,11}  {4}";
+  printLine(styled(
+      llvm::formatv(format, "budget", "predicted", std::string(kBarWidth, ' '), "lower bound", "set by"),
+      Style::Dim));
+  for (const Json &point : points) {
+    Seconds time = secondsAt(point, "predicted_step_seconds");
+    printLine(llvm::formatv(format, toString(bytesAt(point, "budget_bytes")), toString(time),
+                            bar(time / slowest, kBarWidth), toString(secondsAt(point, "lower_bound_seconds")),
+                            point.value("bound_by", "")));
+  }
+}
+
+} // namespace
+
+void printSummary(const Json &result) {
+  printMemory(result);
+  printCategories(result);
+  printPlan(result);
+  printTimes(result);
+  if (result.contains("sweep"))
+    printSweep(result["sweep"]);
+}
+
+} // namespace memopt::tool

@@ -1,0 +1,18 @@
+/// \file
+/// What the tool does with a model's results: criteria for `--loss`, and files for `run -o`.
+#pragma once
+
+#include "memopt/memopt.h"
+
+namespace memopt::tool {
+
+/// The tensor itself, or the first in a tuple, list or dict at any depth. Undefined if there is none.
+at::Tensor firstResult(const c10::IValue &output);
+
+/// The criterion that `--loss` names, with mean reduction.
+Loss namedLoss(const std::string &name);
+
+/// Writes `value` atomically, so that `torch.load` reads it with `weights_only` left on.
+void saveValue(const c10::IValue &value, const std::string &path);
+
+} // namespace memopt::tool

@@ -1,0 +1,107 @@
+#include "passes/Pipeline.h"
+#include "solver/PackCsv.h"
+#include "support/AtomicFile.h"
+#include "tools/Commands.h"
+#include "tools/Console.h"
+
+#include <llvm/ADT/StringExtras.h>
+#include <llvm/Support/FormatVariadic.h>
+#include <llvm/Support/MemoryBuffer.h>
+#include <nlohmann/json.hpp>
+
+#include <iostream>
+
+namespace memopt::tool {
+namespace {
+
+std::string readText(const std::string &path) {
+  auto buffer = llvm::MemoryBuffer::getFileOrSTDIN(path);
+  if (buffer.getError() == std::errc::no_such_file_or_directory)
+    throw Failure(path + " does not exist", "check the path");
+  if (!buffer)
+    throw Failure("cannot read " + path + ": " + buffer.getError().message());
+  return (*buffer)->getBuffer().str();
+}
+
+template <typename Value> Value orThrow(llvm::Expected<Value> value) {
+  if (value)
+    return std::move(*value);
+  std::string message = llvm::toString(value.takeError());
+  throw Failure(message.starts_with("error: ") ? message.substr(message.find(' ') + 1) : message);
+}
+
+DoesNotFit explainNoFit(const solver::PackedCsv &packed, const Arguments &arguments) {
+  bool impossible = packed.livePeak > arguments.capacity;
+  std::string message =
+      llvm::formatv("{0} {1} in {2} bytes\nnote: {3} bytes are live at once\nhint: --capacity {4} is enough",
+                    impossible ? "the buffers of " + arguments.file : "no packing of " + arguments.file,
+                    impossible ? "cannot fit" : "was found", arguments.capacity.count, packed.livePeak.count,
+                    packed.height.count);
+  return {message, packed.height};
+}
+
+void requireKnownPasses(llvm::ArrayRef<std::string> passes) {
+  std::vector<std::string> known;
+  for (const auto &[name, description] : passes::passDescriptions())
+    known.push_back(name);
+  for (const std::string &name : passes)
+    if (!llvm::is_contained(known, name))
+      throw UsageError("unknown pass '" + name + "'", "choose from " + llvm::join(known, ", "));
+}
+
+passes::PipelineOptions pipelineOptions(const Arguments &arguments) {
+  passes::PipelineOptions options{.overlap = arguments.solver != "sync",
+                                  .accumulate = arguments.accumulate.value_or(1),
+                                  .needsVerdict = arguments.clip.value_or(0) > 0,
+                                  .chunkSize = arguments.chunkSize};
+  if (arguments.budget)
+    options.budget = std::get<Bytes>(*arguments.budget);
+  if (arguments.recompute == "always")
+    options.recomputation = passes::Recomputation::Always;
+  if (arguments.recompute == "never")
+    options.recomputation = passes::Recomputation::Never;
+  return options;
+}
+
+} // namespace
+
+Json runPack(const Arguments &arguments) {
+  if (arguments.output.empty() && arguments.json)
+    throw UsageError("--json and the solution cannot both go to stdout", "add -o SOLUTION.csv");
+  if (!arguments.output.empty())
+    checkWritable(arguments.output);
+  solver::PackedCsv packed =
+      orThrow(solver::packCsv(readText(arguments.file), arguments.file, arguments.capacity));
+  if (!packed.fits)
+    throw explainNoFit(packed, arguments);
+  if (arguments.output.empty())
+    std::cout << packed.text;
+  else
+    writeFile(arguments.output, packed.text);
+  printLine(llvm::formatv("Packed {0} buffers into {1} of {2} bytes; {3} are live at once", packed.blocks,
+                          packed.height.count, arguments.capacity.count, packed.livePeak.count));
+  return {{"buffers", packed.blocks},
+          {"budget_bytes", arguments.capacity.count},
+          {"peak_bytes", packed.height.count},
+          {"live_peak_bytes", packed.livePeak.count}};
+}
+
+void runPasses(const Arguments &arguments) {
+  std::vector<std::string> names = arguments.passes;
+  std::erase(names, "");
+  requireKnownPasses(names);
+  if (arguments.chunkSize == Bytes{0})
+    throw UsageError("--chunk-size cannot be 0", "give a size such as 64MiB");
+  std::string name = arguments.file == "-" ? "<stdin>" : arguments.file;
+  std::cout << orThrow(
+      passes::runPipeline(readText(arguments.file), name, names, pipelineOptions(arguments)));
+}
+
+std::string listPasses() {
+  std::string text = "Passes:";
+  for (const auto &[name, description] : passes::passDescriptions())
+    text += llvm::formatv("\n  {0,-22}{1}", name, description);
+  return text;
+}
+
+} // namespace memopt::tool
