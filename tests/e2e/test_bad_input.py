@@ -1,0 +1,94 @@
+"""Bad input gets one short message that names the cause, and the right exit status."""
+
+import re
+import zipfile
+from dataclasses import replace
+
+import pytest
+import torch
+from catalog import case, classifier
+from tool import AMPLE, FAILED, USAGE, mem_opt, on_cpu
+
+
+def write_foreign_archive(path, _):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("notes/readme.txt", "no model here")
+
+
+BAD_FILES = {
+    "missing": lambda path, good: None,
+    "empty": lambda path, good: path.touch(),
+    "folder": lambda path, good: path.mkdir(),
+    "truncated": lambda path, good: path.write_bytes(good.read_bytes()[: good.stat().st_size // 2]),
+    "text": lambda path, good: path.write_text("These are not the weights.\n" * 20),
+    "foreign_archive": write_foreign_archive,
+}
+
+
+def refusal(model, *flags):
+    run = on_cpu("train", model, AMPLE, "--steps", 2, *flags)
+    message = run.refused(FAILED)
+    assert run.json["error"]
+    return message
+
+
+@pytest.mark.parametrize("kind", BAD_FILES)
+@pytest.mark.parametrize("role", ["path", "inputs"])
+def test_bad_file_is_named(role, kind, tmp_path):
+    model, bad = case("dropout"), tmp_path / "bad.pt"
+    BAD_FILES[kind](bad, getattr(model, role))
+    assert "bad.pt" in refusal(replace(model, **{role: bad}))
+
+
+def test_state_dict_is_not_taken_for_a_model(tmp_path):
+    model, weights = case("dropout"), tmp_path / "weights.pt"
+    torch.save(dict(model.load().state_dict()), weights)
+    assert "TorchScript" in refusal(replace(model, path=weights))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        pytest.param(lambda x, y: [(x,)], "input|argument", id="too_few"),
+        pytest.param(lambda x, y: [(x, y, y)], "input|argument", id="too_many"),
+        pytest.param(lambda x, y: [(x[:, :100], y)], "100", id="wrong_shape"),
+        pytest.param(lambda x, y: [(x, y), (x[:, :100], y)], "100", id="wrong_shape_later"),
+        pytest.param(lambda x, y: [(x.long(), y)], "type", id="wrong_type"),
+        pytest.param(lambda x, y: [{"x": x, "labels": y}], r"labels|\by\b", id="wrong_name"),
+        pytest.param(lambda x, y: [], "empty|no batch", id="no_batches"),
+    ],
+)
+def test_inputs_that_do_not_fit_the_model_are_refused(spoil, cause, tmp_path):
+    model, inputs = case("dropout"), tmp_path / "spoiled.pt"
+    torch.save(spoil(*model.batches("cpu")[0]), inputs)
+    assert re.search(cause, refusal(replace(model, inputs=inputs)).replace(str(inputs), ""))
+
+
+def test_training_needs_a_scalar_loss(tmp_path):
+    assert "loss" in refusal(classifier(tmp_path, labelled=False)).replace(str(tmp_path), "")
+
+
+def test_too_little_host_memory_is_reported():
+    model = case("llama")
+    run = on_cpu("train", model, model.eager_bytes // 3, "--steps", 1, "--host-budget", "64KiB")
+    assert "host" in run.refused(FAILED)
+
+
+def test_unwritable_destination_is_named(tmp_path):
+    assert "absent" in refusal(case("dropout"), "--save", tmp_path / "absent" / "trained.pt")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--budget lots", "--budget -1GiB", "--amp fp8", "--solver best", "--accumulate 0", "--no-such-flag"],
+)
+def test_bad_flag_is_a_usage_error(flags):
+    flag, *_ = words = flags.split()
+    budget = [] if flag == "--budget" else ["--budget", AMPLE]
+    assert flag in mem_opt("train", *case("dropout").arguments, "--steps", 1, *budget, *words).refused(USAGE)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_cuda_without_a_gpu_is_refused():
+    run = mem_opt("train", *case("dropout").arguments, "--budget", AMPLE, "--steps", 1, "--device", "cuda")
+    assert re.search("CUDA|GPU", run.refused(FAILED))
