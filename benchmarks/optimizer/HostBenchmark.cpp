@@ -62,7 +62,7 @@ public:
 private:
   static constexpr int64_t kHugePage = 2 << 20;
   /// Keeps the arrays from competing for the same cache sets.
-  static constexpr int64_t kStagger = 33 * 512;
+  static constexpr int64_t kStagger = 17 * 8192;
 
   int64_t size() const { return (4 * stride / kHugePage + 1) * kHugePage; }
 

@@ -23,7 +23,7 @@
 #endif
 
 namespace memopt::optimizer {
-namespace { // NOLINT(cert-dcl59-cpp,google-build-namespaces,misc-anonymous-namespace-in-header)
+namespace {
 
 enum class BFloat16 : uint16_t {};
 enum class Half : uint16_t {};

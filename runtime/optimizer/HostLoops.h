@@ -7,7 +7,7 @@
 #include "runtime/optimizer/Rules.h"
 
 namespace memopt::optimizer {
-namespace { // NOLINT(cert-dcl59-cpp,google-build-namespaces,misc-anonymous-namespace-in-header)
+namespace {
 
 /// Elements that fill one cache line of the narrowest array.
 constexpr int64_t kLineElements = 32;
@@ -38,20 +38,44 @@ MEMOPT_INLINE void prefetchArrays(const Coefficients<typename Format::Scalar> &c
 template <class FloatLanes, class Scalar>
 using LanesFor = std::conditional_t<std::is_same_v<Scalar, float>, FloatLanes, ScalarLanes<Scalar>>;
 
+/// Updates [index, end), a multiple of `kLineElements`.
+template <class Lanes, class Format, class Gradient>
+MEMOPT_INLINE void updateLines(const Coefficients<typename Format::Scalar> &c,
+                               const Arrays<Format, Gradient> &arrays, int64_t index, int64_t end) {
+  constexpr int64_t kVectors = kLineElements / Lanes::kWidth;
+  for (; index < end; index += kLineElements) {
+    // What lies past the end belongs to another core.
+    if (index + kPrefetchDistance < end)
+      prefetchArrays(c, arrays, index + kPrefetchDistance);
+    // Start all of a line's divisions before the work that waits for them fills the core's scheduler.
+    typename Lanes::Real weights[kVectors];
+#pragma GCC unroll 4
+    for (int64_t vector = 0; vector < kVectors; ++vector)
+      weights[vector] = Stepper<Lanes, Format>::advance(c, arrays, index + vector * Lanes::kWidth);
+#pragma GCC unroll 4
+    for (int64_t vector = 0; vector < kVectors; ++vector)
+      Codec<Lanes>::storeParameter(arrays.weight, arrays.master, index + vector * Lanes::kWidth,
+                                   weights[vector]);
+  }
+}
+
 template <class FloatLanes, class Format, class Gradient>
-void updateLoop(const Update &work, int64_t index, int64_t end) {
+void updateLoop(const Update &work, int64_t begin, int64_t end) {
   using Scalar = typename Format::Scalar;
   using Lanes = LanesFor<FloatLanes, Scalar>;
   const auto c = coefficientsOf<Scalar>(*work.rule, work.verdict);
   const auto arrays = arraysOf<Format, Gradient>(work);
-  for (; index + kLineElements <= end; index += kLineElements) {
-    // What lies past the end belongs to another core.
-    if (index + kPrefetchDistance < end)
-      prefetchArrays(c, arrays, index + kPrefetchDistance);
-    for (int64_t lane = 0; lane < kLineElements; lane += Lanes::kWidth)
-      Stepper<Lanes, Format>::step(c, arrays, index + lane);
+  const int64_t tail = end - (end - begin) % kLineElements;
+  if (Lanes::kWidth > 1 && c.adam && !c.hasL2 && !c.lerpFromGradient) {
+    // The usual rule gets a copy of the loop with constants for its branches.
+    auto usual = c;
+    usual.adam = usual.usesFirstMoment = true;
+    usual.hasL2 = usual.lerpFromGradient = false;
+    updateLines<Lanes>(usual, arrays, begin, tail);
+  } else {
+    updateLines<Lanes>(c, arrays, begin, tail);
   }
-  for (; index < end; ++index)
+  for (int64_t index = tail; index < end; ++index)
     Stepper<ScalarLanes<Scalar>, Format>::step(c, arrays, index);
 }
 

@@ -8,7 +8,7 @@
 #include "runtime/optimizer/Formats.h"
 
 namespace memopt::optimizer {
-namespace { // NOLINT(cert-dcl59-cpp,google-build-namespaces,misc-anonymous-namespace-in-header)
+namespace {
 
 /// A rule's scalars, derived in double as Python does and rounded once.
 template <class Scalar> struct Coefficients {
@@ -63,28 +63,33 @@ template <class Format, class Gradient, class Work> MEMOPT_INLINE auto arraysOf(
 /// Updates the `Lanes::kWidth` elements that start at an index.
 template <class Lanes, class Format> class Stepper {
 public:
+  using Real = typename Lanes::Real;
+
   template <class Gradient>
   static MEMOPT_INLINE void step(const Coefficients<typename Format::Scalar> &c,
                                  const Arrays<Format, Gradient> &arrays, int64_t index) {
-    Real weight = Io::loadParameter(arrays.weight, arrays.master, index);
+    Io::storeParameter(arrays.weight, arrays.master, index, advance(c, arrays, index));
+  }
+
+  /// Stores the new moments, and returns the new parameter for the caller to store.
+  template <class Gradient>
+  static MEMOPT_INLINE Real advance(const Coefficients<typename Format::Scalar> &c,
+                                    const Arrays<Format, Gradient> &arrays, int64_t index) {
+    const Real weight = Io::loadParameter(arrays.weight, arrays.master, index);
     Real gradient = rounded(Io::load(arrays.gradient + index) * c.gradientScale);
     if (c.hasL2)
       gradient = rounded(Lanes::multiplyAdd(Lanes::splat(c.l2), weight, gradient));
-    if (c.adam) {
-      weight = adam(c, weight, gradient, arrays.first + index, arrays.second + index);
-    } else {
-      if (c.usesFirstMoment) {
-        gradient = rounded(rounded(Io::load(arrays.first + index) * c.momentum) + gradient);
-        Io::store(arrays.first + index, gradient);
-      }
-      weight = Lanes::multiplyAdd(Lanes::splat(c.negativeStep), gradient, weight);
+    if (c.adam)
+      return adam(c, weight, gradient, arrays.first + index, arrays.second + index);
+    if (c.usesFirstMoment) {
+      gradient = rounded(rounded(Io::load(arrays.first + index) * c.momentum) + gradient);
+      Io::store(arrays.first + index, gradient);
     }
-    Io::storeParameter(arrays.weight, arrays.master, index, weight);
+    return Lanes::multiplyAdd(Lanes::splat(c.negativeStep), gradient, weight);
   }
 
 private:
   using Io = Codec<Lanes>;
-  using Real = typename Lanes::Real;
   using Moment = typename Format::Moment;
 
   static MEMOPT_INLINE Real rounded(Real value) { return Io::template roundTo<Moment>(value); }
