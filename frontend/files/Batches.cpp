@@ -14,22 +14,35 @@ using c10::IValue;
 const std::string kHowToMake =
     "in Python, torch.save([(input, ...), ...], \"batches.pt\"), a tuple per batch";
 
+Failure needsPython(const std::string &path, const std::string &type) {
+  return {path + " holds an object that only Python can read: " + type,
+          "save only tensors, numbers, tuples, lists and plain dicts, as dict(batch) or tuple(batch) makes"};
+}
+
+/// LibTorch's unpickler knows only part of the format, and meets the rest with internal errors.
+Failure explainUnreadable(const std::string &path, llvm::StringRef reason) {
+  if (reason.consume_front("Unknown pickler class id"))
+    return needsPython(path, reason.str());
+  if (reason.contains("isGenericDict"))
+    return needsPython(path, "collections.OrderedDict");
+  if (reason.contains("Pickle protocol"))
+    return {path + " uses a pickle protocol that only Python can read", "save it without pickle_protocol"};
+  return {"cannot read " + path + " as inputs: " + reason.str(), kHowToMake};
+}
+
 IValue readValue(const std::string &path) {
   try {
     Archive archive(path, kHowToMake);
     if (archive.kind() != Archive::Kind::Pickle)
       throw Failure(path + " holds a model, not inputs", kHowToMake);
     auto refuseClass = [&](const c10::QualifiedName &name) -> c10::StrongTypePtr {
-      throw Failure(path + " holds a Python object that only Python can read: " + name.qualifiedName(),
-                    "save only tensors, numbers, tuples, lists and plain dicts, such as dict(batch)");
+      throw needsPython(path, name.qualifiedName());
     };
     return archive.unpickle("data", refuseClass, nullptr);
   } catch (const Failure &) {
     throw;
   } catch (const std::exception &error) {
-    throw Failure("cannot read " + path + " as inputs: " + briefly(error),
-                  "torch.save only tensors, numbers, tuples, lists and plain dicts (not an OrderedDict), "
-                  "with the default pickle protocol");
+    throw explainUnreadable(path, briefly(error));
   }
 }
 
