@@ -1,0 +1,15 @@
+/// \file
+/// Between graphs and the solver's numbers. Calls and buffers keep their indices.
+#pragma once
+
+#include "passes/Planner.h"
+#include "solver/Plan.h"
+
+namespace memopt::passes {
+
+solver::Problem makeProblem(const ir::Graph &logical, const PlanRequest &request);
+
+/// The placed graph that `plan` describes. It lacks its waits.
+ir::Graph applyPlan(const ir::Graph &logical, const PlanRequest &request, const solver::Plan &plan);
+
+} // namespace memopt::passes

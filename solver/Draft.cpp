@@ -1,0 +1,97 @@
+#include "solver/Draft.h"
+
+#include "solver/Agenda.h"
+#include "solver/Sequencing.h"
+#include "solver/Timing.h"
+
+#include <limits>
+
+namespace memopt::solver {
+namespace {
+
+constexpr Bytes kUnlimited{std::numeric_limits<int64_t>::max() / 2};
+
+Bytes largestStep(const Draft &draft) {
+  Bytes largest;
+  for (const Step &step : draft.sequence.steps) {
+    Bytes own;
+    for (const Use &use : draft.sequence.usesOf(step))
+      if (!draft.placement.isResident(use.buffer))
+        own += aligned(draft.sequence.buffers[use.buffer].size);
+    largest = std::max(largest, own);
+  }
+  return largest;
+}
+
+void countCopies(const Problem &problem, Draft &draft) {
+  std::vector<bool> onHost(draft.sequence.buffers.size());
+  const auto giveHostCopy = [&](BufferIndex buffer) {
+    if (!onHost[buffer])
+      draft.host += draft.sequence.buffers[buffer].size;
+    onHost[buffer] = true;
+  };
+  for (const Stay &stay : draft.stays) {
+    if (stay.prefetched)
+      draft.linkTime += prefetchTime(problem.machine, stay.room);
+    if (stay.offloaded())
+      draft.linkTime += offloadTime(problem.machine, stay.room);
+    if (stay.prefetched || stay.offloaded())
+      giveHostCopy(stay.buffer);
+  }
+  for (const HostStep &step : draft.sequence.hostSteps)
+    for (const Use &use : problem.calls[step.call].uses)
+      giveHostCopy(use.buffer);
+}
+
+} // namespace
+
+Draft Drafter::arrange(const Strategy &strategy) {
+  Draft draft{placer.place(strategy.placement),
+              sequenceCalls(problem, recomputer.rules(), recomputer.choose(strategy.recompute))};
+  insertUpdates(problem, draft.placement, draft.sequence);
+  return draft;
+}
+
+Draft Drafter::draft(const Strategy &strategy) {
+  Draft draft = arrange(strategy);
+  const Bytes room = problem.budget - draft.placement.residents.end;
+  draft.shortfall = std::max(largestStep(draft) - room, Bytes{});
+  if (draft.shortfall > Bytes{})
+    return draft;
+  const Bytes limit = std::max(room - strategy.margin, Bytes{});
+  const Bytes slack = problem.overlap ? scaled(limit, strategy.slack) : Bytes{};
+  draft.stays = chooseStays(problem, draft.placement, draft.sequence, {limit, slack, strategy.stateFirst});
+  draft.time = timeStays(problem, draft.sequence, draft.stays, limit);
+  countCopies(problem, draft);
+  return draft;
+}
+
+Draft Drafter::draftUnlimited() {
+  Draft draft = arrange({.placement = {.resident = kUnlimited}});
+  draft.stays = chooseStays(problem, draft.placement, draft.sequence, {kUnlimited});
+  countCopies(problem, draft);
+  return draft;
+}
+
+std::vector<Block> blocksOf(const Draft &draft) {
+  std::vector<Block> blocks;
+  blocks.reserve(draft.stays.size());
+  for (const Stay &stay : draft.stays)
+    blocks.push_back({stay.begin, stay.end, stay.room});
+  return blocks;
+}
+
+Plan finish(Draft draft, const Packing &packing) {
+  const Bytes base = draft.placement.residents.end;
+  std::vector<Action> actions = listActions(draft.sequence, draft.stays);
+  for (Action &action : actions) {
+    if (action.kind == Action::Kind::Alloc)
+      action.offset = base + packing.offsets[action.index];
+    if (action.kind != Action::Kind::Run && action.kind != Action::Kind::RunOnHost)
+      action.index = draft.stays[action.index].buffer;
+  }
+  return {std::move(draft.sequence), std::move(draft.placement.residents), std::move(actions),
+          base + packing.height, draft.time};
+}
+
+} // namespace memopt::solver

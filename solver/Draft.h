@@ -1,0 +1,57 @@
+/// \file
+/// From a strategy, which is a handful of numbers, to a priced schedule, and from that to a packed plan.
+#pragma once
+
+#include "solver/Eviction.h"
+#include "solver/Packer.h"
+#include "solver/Recompute.h"
+
+namespace memopt::solver {
+
+struct Strategy {
+  PlacementChoice placement;
+  RecomputeChoice recompute;
+  double slack = 0; ///< As a share of the room for stays.
+  bool stateFirst = false;
+  Bytes margin; ///< Left unused, for the packer's waste.
+};
+
+/// A plan without offsets.
+struct Draft {
+  Placement placement;
+  Sequence sequence;
+  std::vector<Stay> stays;
+  Bytes shortfall; ///< By how much its largest step exceeds the budget. If that is above 0, it has no time.
+  Bytes host;
+  Seconds time{0};
+  Seconds linkTime{0}; ///< Of all copies, one after the other.
+};
+
+class Drafter {
+public:
+  explicit Drafter(const Problem &problem) : problem(problem), placer(problem), recomputer(problem) {}
+
+  Bytes stateBytes() const { return placer.stateBytes(); }
+  Bytes savedBytes() const { return recomputer.savedBytes(); }
+
+  Draft draft(const Strategy &strategy);
+
+  /// All state is resident unless the residents are given, nothing is replayed or evicted whatever the
+  /// budget, and no stay is longer than its uses. Has no time.
+  Draft draftUnlimited();
+
+private:
+  Draft arrange(const Strategy &strategy);
+
+  const Problem &problem;
+  Placer placer;
+  Recomputer recomputer;
+};
+
+/// One block per stay.
+std::vector<Block> blocksOf(const Draft &draft);
+
+/// `packing` places the blocks of `draft`, above its residents.
+Plan finish(Draft draft, const Packing &packing);
+
+} // namespace memopt::solver

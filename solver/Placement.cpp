@@ -1,0 +1,136 @@
+#include "solver/Placement.h"
+
+#include <llvm/ADT/STLExtras.h>
+#include <llvm/Support/MathExtras.h>
+
+#include <algorithm>
+#include <numeric>
+#include <tuple>
+
+namespace memopt::solver {
+namespace {
+
+/// State below this share of the whole is small.
+constexpr double kSmallShare = 1.0 / 4096;
+
+/// Deals items into two piles, so that at any time one pile holds about `share` of the bytes.
+class Dealer {
+public:
+  explicit Dealer(double share) : share(share) {}
+
+  bool takes(Bytes size) {
+    owed += scaled(size, share);
+    if (owed * 2 <= size)
+      return false;
+    owed -= size;
+    return true;
+  }
+
+private:
+  double share;
+  Bytes owed;
+};
+
+} // namespace
+
+Placer::Placer(const Problem &problem) : problem(problem), needsVerdict(problem.needsVerdict()) {
+  formGroups();
+  frontFirst.resize(groups.size());
+  std::iota(frontFirst.begin(), frontFirst.end(), 0);
+  spreadOut = frontFirst;
+  // A resident byte of a trainable chunk saves more copying than a frozen one.
+  const auto rank = [&](size_t group) { return groups[group].urgent ? 0 : groups[group].chunk >= 0 ? 1 : 2; };
+  std::ranges::stable_sort(frontFirst, {}, rank);
+  // Every prefix of the bit-reversed order is evenly spaced.
+  std::ranges::sort(spreadOut, {}, [&](size_t group) {
+    return std::pair(rank(group), llvm::reverseBits(static_cast<uint32_t>(group)));
+  });
+}
+
+void Placer::formGroups() {
+  std::vector<int32_t> groupOf(problem.buffers.size(), -1);
+  const auto isLoose = [&](BufferIndex buffer) {
+    return groupOf[buffer] < 0 && problem.buffers[buffer].lifetime == Lifetime::State &&
+           problem.room(buffer) > Bytes{};
+  };
+  const auto joinLastGroup = [&](BufferIndex buffer) {
+    groupOf[buffer] = static_cast<int32_t>(groups.size() - 1);
+    groups.back().buffers.push_back(buffer);
+    groups.back().room += problem.room(buffer);
+    total += problem.room(buffer);
+  };
+  for (int32_t chunk = 0; chunk < std::ssize(problem.chunks); ++chunk) {
+    groups.push_back({.chunk = chunk, .firstUse = problem.updateBegin});
+    for (CallIndex update : problem.chunks[chunk].updates)
+      for (const Use &use : problem.calls[update].uses)
+        if (isLoose(use.buffer))
+          joinLastGroup(use.buffer);
+  }
+  for (CallIndex call = 0; call < problem.updateBegin; ++call)
+    for (const Use &use : problem.calls[call].uses) {
+      if (isLoose(use.buffer)) {
+        groups.push_back({.firstUse = call});
+        joinLastGroup(use.buffer);
+      }
+      if (groupOf[use.buffer] < 0)
+        continue;
+      Group &group = groups[groupOf[use.buffer]];
+      group.firstUse = std::min(group.firstUse, call);
+      group.urgent |= call < problem.backwardBegin && call - group.firstUse > problem.backwardBegin / 4;
+    }
+  for (Group &group : groups)
+    group.urgent |= group.room <= scaled(total, kSmallShare);
+  std::ranges::stable_sort(groups, {}, &Group::firstUse);
+}
+
+Residents Placer::chooseResidents(const PlacementChoice &choice) const {
+  Residents residents{std::vector<std::optional<Bytes>>(problem.buffers.size())};
+  for (size_t index : choice.spread ? spreadOut : frontFirst) {
+    if (residents.end + groups[index].room > choice.resident)
+      continue;
+    for (BufferIndex buffer : groups[index].buffers) {
+      residents.offsets[buffer] = residents.end;
+      residents.end += problem.room(buffer);
+    }
+  }
+  return residents;
+}
+
+void Placer::chooseSites(const PlacementChoice &choice, Placement &placement) const {
+  const auto isResident = [&](BufferIndex buffer) { return placement.isResident(buffer); };
+  std::vector<const Group *> away;
+  Bytes awayBytes;
+  for (const Group &group : groups)
+    if (group.chunk >= 0 && !llvm::all_of(group.buffers, isResident)) {
+      away.push_back(&group);
+      awayBytes += group.room;
+    }
+  // The host cannot reach a resident buffer.
+  const auto suitsHost = [&](const Group &group) {
+    return llvm::none_of(problem.chunks[group.chunk].updates, [&](CallIndex update) {
+      return llvm::any_of(problem.calls[update].uses, [&](const Use &use) { return isResident(use.buffer); });
+    });
+  };
+
+  // After a verdict, the gradients that came last are still on the device. With none to wait for, those
+  // that come first leave the most time.
+  const Bytes earlyBytes = scaled(awayBytes, choice.early);
+  Dealer early(choice.earlyStreamed), deferred(choice.streamed);
+  Bytes before;
+  for (const Group *group : away) {
+    const Bytes middle = before + scaled(group->room, 0.5);
+    before += group->room;
+    UpdateSite &site = placement.sites[group->chunk];
+    site.deferred = (needsVerdict ? middle : awayBytes - middle) >= earlyBytes;
+    site.onHost = !(site.deferred ? deferred : early).takes(group->room) && suitsHost(*group);
+  }
+}
+
+Placement Placer::place(const PlacementChoice &choice) const {
+  Placement placement{problem.residents ? *problem.residents : chooseResidents(choice),
+                      std::vector<UpdateSite>(problem.chunks.size())};
+  chooseSites(choice, placement);
+  return placement;
+}
+
+} // namespace memopt::solver

@@ -1,0 +1,92 @@
+/// \file
+/// One step of a model as the solver sees it: sizes, times and who uses what.
+#pragma once
+
+#include "solver/Machine.h"
+
+#include <llvm/ADT/SmallVector.h>
+
+#include <optional>
+#include <vector>
+
+namespace memopt::solver {
+
+using BufferIndex = int32_t;
+using CallIndex = int32_t;
+
+inline Bytes scaled(Bytes size, double factor) {
+  return {static_cast<int64_t>(static_cast<double>(size.count) * factor)};
+}
+
+inline double ratio(Bytes part, Bytes whole) {
+  return whole.count == 0 ? 0 : static_cast<double>(part.count) / static_cast<double>(whole.count);
+}
+
+enum class Lifetime : uint8_t {
+  Step,   ///< Made and used within one step.
+  State,  ///< Outlives the step, in the arena or on the host.
+  Input,  ///< Starts each step on the host.
+  Output, ///< Ends each step on the host.
+};
+
+struct Buffer {
+  Bytes size;
+  Lifetime lifetime = Lifetime::Step;
+  bool optimizerState = false; ///< Copied only in the run that updates it.
+};
+
+/// All that one call does to one buffer.
+struct Use {
+  BufferIndex buffer = 0;
+  bool reads = false, writes = false;
+  bool effect = false; ///< A write that a replay sends to scratch memory instead.
+};
+
+struct Call {
+  Seconds time{0};                ///< On the device.
+  llvm::SmallVector<Use, 6> uses; ///< One per buffer.
+  bool repeatable = true;         ///< False rules a replay out, whatever the uses allow.
+  Bytes traffic;                  ///< Prices an update on the host.
+};
+
+/// The updates of one buffer of weights. They run in one place, in this order.
+struct Chunk {
+  std::vector<CallIndex> updates;
+};
+
+enum class Recomputation : uint8_t { Auto, Always, Never };
+
+/// Resident buffers and their ranges.
+struct Residents {
+  std::vector<std::optional<Bytes>> offsets; ///< Per buffer.
+  Bytes end;                                 ///< The rest of the arena starts here.
+};
+
+struct Problem {
+  std::vector<Buffer> buffers;
+  std::vector<Call> calls; ///< Forward, then backward, then the updates of `chunks`.
+  CallIndex backwardBegin = 0, updateBegin = 0;
+  std::vector<Chunk> chunks;
+
+  Machine machine;
+  Bytes budget;
+  std::optional<Bytes> hostBudget;
+  bool overlap = true;
+  Recomputation recomputation = Recomputation::Auto;
+  int accumulate = 1;
+  std::optional<Residents> residents; ///< If set, the solver does not choose them.
+
+  /// The room that `buffer` takes in the arena.
+  Bytes room(BufferIndex buffer) const { return aligned(buffers[buffer].size); }
+
+  /// Whether updates read a result of the whole backward pass.
+  bool needsVerdict() const {
+    for (size_t call = updateBegin; call < calls.size(); ++call)
+      for (const Use &use : calls[call].uses)
+        if (buffers[use.buffer].lifetime == Lifetime::Output)
+          return true;
+    return false;
+  }
+};
+
+} // namespace memopt::solver

@@ -1,0 +1,190 @@
+#include "solver/Search.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace memopt::solver {
+namespace {
+
+/// A knob that stands for a share has this many steps.
+constexpr int kFull = 128;
+
+constexpr double kSlackShares[] = {0, 1.0 / 64, 1.0 / 32, 1.0 / 16, 1.0 / 8, 1.0 / 4, 1.0 / 2};
+constexpr double kSegmentShares[] = {1.0 / 64, 1.0 / 32, 1.0 / 16,
+                                     1.0 / 8,  1.0 / 4,  1.0 / 2};           ///< Of the budget.
+constexpr double kTailShares[] = {0, 1.0 / 256, 1.0 / 16, 1.0 / 8, 1.0 / 4}; ///< Of the budget.
+
+/// The room first left for the packer's waste, as a share of the budget.
+constexpr double kFirstMargin = 0.004;
+
+/// Tie-breakers: a hidden copy still costs a launch and some risk, and host memory has other uses.
+constexpr double kLinkTimeWeight = 0.01, kHostTimeWeight = 0.01;
+
+/// Far above any time. Infeasible drafts cost multiples of it, so that the search can climb out of them.
+constexpr double kInfeasible = 1e12;
+
+/// A step within a smaller budget is over in milliseconds, and does not repay a long search.
+constexpr Bytes kSmallBudget{64 << 20};
+
+double share(int steps) { return static_cast<double>(steps) / kFull; }
+
+} // namespace
+
+LargestCall largestCall(const Problem &problem, bool countState) {
+  LargestCall largest;
+  for (CallIndex call = 0; call < problem.updateBegin; ++call) {
+    Bytes room;
+    for (const Use &use : problem.calls[call].uses)
+      if (countState || problem.buffers[use.buffer].lifetime != Lifetime::State)
+        room += problem.room(use.buffer);
+    if (largest.call < 0 || room > largest.room)
+      largest = {call, room};
+  }
+  return largest;
+}
+
+Search::Search(const Problem &problem, Drafter &drafter)
+    : problem(problem), drafter(drafter), effort(problem.budget < kSmallBudget ? 25 : 120) {
+  const Bytes spare = problem.budget - largestCall(problem, true).room;
+  margin = std::min(scaled(problem.budget, kFirstMargin), scaled(spare, 0.5));
+  mostResident = std::min(drafter.stateBytes(), problem.budget - margin - largestCall(problem, false).room);
+
+  const auto upTo = [](bool open, size_t count) { return Range{0, open ? static_cast<int>(count) - 1 : 0}; };
+  const bool trains = !problem.chunks.empty(), places = !problem.residents;
+  const bool replays = problem.recomputation != Recomputation::Never && drafter.savedBytes() > Bytes{};
+  const bool always = problem.recomputation == Recomputation::Always;
+  ranges[Resident] = upTo(places, kFull + 1);
+  ranges[Recompute] = replays && always ? Range{kFull, kFull} : upTo(replays, kFull + 1);
+  ranges[Streamed] = ranges[Early] = upTo(trains, kFull + 1);
+  // With no overlap, the host only updates at the head of the step, while nothing else runs.
+  ranges[EarlyStreamed] = problem.overlap ? upTo(trains, kFull + 1) : Range{kFull, kFull};
+  ranges[Slack] = upTo(problem.overlap, std::size(kSlackShares));
+  ranges[Segment] = upTo(replays, std::size(kSegmentShares));
+  ranges[SparedTail] = upTo(replays && !always, std::size(kTailShares));
+  ranges[Spread] = upTo(places, 2);
+  ranges[StateFirst] = upTo(problem.backwardBegin < problem.updateBegin, 2);
+}
+
+Strategy Search::strategyAt(const Point &point) const {
+  const Bytes segment = std::min(scaled(problem.budget, kSegmentShares[point[Segment]]),
+                                 scaled(drafter.savedBytes(), kSegmentShares[point[Segment]] * 2));
+  return {
+      .placement = {point[Resident] == kFull ? mostResident : scaled(mostResident, share(point[Resident])),
+                    point[Spread] != 0, share(point[Early]), share(point[Streamed]),
+                    share(point[EarlyStreamed])},
+      .recompute = {share(point[Recompute]), segment, scaled(problem.budget, kTailShares[point[SparedTail]])},
+      .slack = kSlackShares[point[Slack]],
+      .stateFirst = point[StateFirst] != 0,
+      .margin = margin};
+}
+
+Search::Point Search::clamped(Point point) const {
+  for (size_t knob = 0; knob < KnobCount; ++knob)
+    point[knob] = std::clamp(point[knob], ranges[knob].low, ranges[knob].high);
+  return point;
+}
+
+double Search::price(const Point &point) {
+  // Knobs that have no effect here share one price.
+  Point key = point;
+  if (point[Recompute] == 0)
+    key[Segment] = key[SparedTail] = 0;
+  if (point[Resident] == kFull && mostResident == drafter.stateBytes())
+    key[Streamed] = key[Early] = key[Spread] = key[StateFirst] = 0;
+  if (key[Early] == 0)
+    key[EarlyStreamed] = 0;
+  const auto [entry, isNew] = prices.try_emplace(key);
+  if (!isNew)
+    return entry->second;
+
+  const Draft draft = drafter.draft(strategyAt(point));
+  if (draft.shortfall > Bytes{})
+    return entry->second = kInfeasible * (3 + ratio(draft.shortfall, problem.budget));
+  if (problem.hostBudget && draft.host > *problem.hostBudget)
+    return entry->second = kInfeasible * (2 - ratio(*problem.hostBudget, draft.host));
+  const Seconds hostTime = draft.host / problem.machine.hostUpdate;
+  return entry->second = (draft.time + kLinkTimeWeight * draft.linkTime + kHostTimeWeight * hostTime).count();
+}
+
+std::vector<Search::Point> Search::grid() const {
+  Point point{};
+  point[Slack] = 3;
+  point[Segment] = 3;
+  point[SparedTail] = 1;
+  point[EarlyStreamed] = kFull / 2;
+  std::vector<Point> points;
+  for (int resident : {kFull, kFull * 7 / 8, kFull * 5 / 8, kFull * 3 / 8, 0})
+    for (int recompute : {0, kFull / 2, kFull * 7 / 8})
+      for (bool mixed : {false, true}) {
+        point[Resident] = resident;
+        point[Recompute] = recompute;
+        point[Streamed] = mixed ? kFull / 4 : 0;
+        point[Early] = mixed && !problem.needsVerdict() ? kFull / 2 : 0;
+        points.push_back(clamped(point));
+      }
+  return points;
+}
+
+/// Each is also tried backwards.
+std::vector<Search::Point> Search::moves(int stride) const {
+  std::vector<Point> moves;
+  for (size_t knob = 0; knob < KnobCount; ++knob)
+    moves.emplace_back()[knob] = ranges[knob].high == kFull ? stride : 1;
+  moves[EarlyStreamed][EarlyStreamed] *= 2;
+  // The room that replays free can go to state.
+  Point &trade = moves.emplace_back();
+  trade[Resident] = trade[Recompute] = stride;
+  return moves;
+}
+
+/// A pattern search: follows each move while it pays, and halves the stride once none does.
+Search::Point Search::refine(Point point, int stride, int finestStride, int drafts) {
+  const size_t stop = prices.size() + drafts;
+  double cheapest = price(point);
+  const auto follow = [&](const Point &move, int sign) {
+    Point next = point;
+    for (size_t knob = 0; knob < KnobCount; ++knob)
+      next[knob] += sign * move[knob];
+    next = clamped(next);
+    if (prices.size() >= stop || price(next) >= cheapest)
+      return false;
+    cheapest = price(point = next);
+    return true;
+  };
+  while (stride >= finestStride && prices.size() < stop) {
+    const double before = cheapest;
+    for (const Point &move : moves(stride)) {
+      const int sign = follow(move, 1) ? 1 : -1;
+      while (follow(move, sign)) {
+      }
+    }
+    if (cheapest > before * 0.995)
+      stride /= 2;
+  }
+  return point;
+}
+
+void Search::explore() {
+  std::vector<Point> starts = grid();
+  const auto byPrice = [&](const Point &point) { return price(point); };
+  std::ranges::stable_sort(starts, {}, byPrice);
+  starts.erase(std::ranges::unique(starts, {}, byPrice).begin(), starts.end());
+  starts.resize(std::min<size_t>(starts.size(), problem.budget < kSmallBudget ? 1 : 3));
+  for (Point &start : starts)
+    start = refine(start, kFull / 4, kFull / 8, effort * 2 / 3);
+  incumbent = refine(std::ranges::min(starts, {}, byPrice), kFull / 16, 1, effort);
+}
+
+void Search::widenMargin(Bytes wider) {
+  // The room comes either from the stays or from the residents.
+  Point fewer = incumbent;
+  fewer[Resident] -= static_cast<int>(std::min(1.0, ratio(wider - margin, mostResident)) * kFull) + 1;
+  fewer = clamped(fewer);
+  margin = wider;
+  prices.clear();
+  incumbent = refine(price(fewer) < price(incumbent) ? fewer : incumbent, kFull / 32, 1, effort / 5);
+}
+
+} // namespace memopt::solver

@@ -1,0 +1,66 @@
+/// \file
+/// Looks for the strategy with the cheapest draft. Limits count drafts, not time.
+#pragma once
+
+#include "solver/Draft.h"
+
+#include <array>
+#include <map>
+
+namespace memopt::solver {
+
+class Search {
+public:
+  Search(const Problem &problem, Drafter &drafter);
+
+  /// Tries a coarse grid, and refines its best points.
+  void explore();
+
+  /// Leaves more room unused from now on, and adapts the best strategy to that.
+  void widenMargin(Bytes wider);
+
+  Strategy best() const { return strategyAt(incumbent); }
+
+private:
+  enum Knob : uint8_t {
+    Resident,
+    Recompute,
+    Streamed,
+    Slack,
+    Early,
+    EarlyStreamed,
+    Segment,
+    SparedTail,
+    Spread,
+    StateFirst,
+    KnobCount
+  };
+  using Point = std::array<int, KnobCount>;
+  struct Range {
+    int low = 0, high = 0;
+  };
+
+  Strategy strategyAt(const Point &point) const;
+  Point clamped(Point point) const;
+  std::vector<Point> grid() const;
+  std::vector<Point> moves(int stride) const;
+  double price(const Point &point);
+  Point refine(Point point, int stride, int finestStride, int drafts);
+
+  const Problem &problem;
+  Drafter &drafter;
+  std::array<Range, KnobCount> ranges;
+  Bytes mostResident, margin;
+  int effort; ///< Drafts per refinement.
+  Point incumbent{};
+  std::map<Point, double> prices; ///< At the present margin.
+};
+
+/// The call, updates aside, whose own buffers take the most room; -1 if there is none.
+struct LargestCall {
+  CallIndex call = -1;
+  Bytes room;
+};
+LargestCall largestCall(const Problem &problem, bool countState);
+
+} // namespace memopt::solver

@@ -1,0 +1,113 @@
+#include "solver/Solver.h"
+
+#include "solver/Search.h"
+
+#include <llvm/ADT/STLExtras.h>
+#include <llvm/Support/FormatVariadic.h>
+
+namespace memopt::solver {
+namespace {
+
+/// The packer's search gets about this many seconds per block.
+constexpr double kPackEffortPerBlock = 1e-5;
+
+Bytes roomForStays(const Problem &problem, const Draft &draft) {
+  return problem.budget - draft.placement.residents.end;
+}
+
+bool fitsHost(const Problem &problem, const Draft &draft) {
+  return !problem.hostBudget || draft.host <= *problem.hostBudget;
+}
+
+/// If every stay is a single step long, stacking each step's stays wastes nothing.
+std::optional<Packing> stackLoneStays(const Draft &draft) {
+  Packing packing;
+  std::vector<Bytes> tops(draft.sequence.length());
+  for (const Stay &stay : draft.stays) {
+    if (stay.end != stay.begin + 1)
+      return std::nullopt;
+    packing.offsets.push_back(tops[stay.begin]);
+    packing.height = std::max(packing.height, tops[stay.begin] += stay.room);
+  }
+  return packing;
+}
+
+Packing packStays(const Problem &problem, const Draft &draft) {
+  if (std::optional<Packing> stacked = stackLoneStays(draft))
+    return *stacked;
+  return pack(blocksOf(draft), roomForStays(problem, draft),
+              kPackEffortPerBlock * static_cast<double>(draft.stays.size()));
+}
+
+bool movesState(const Problem &problem, const Draft &draft) {
+  return !draft.sequence.hostSteps.empty() || llvm::any_of(draft.stays, [&](const Stay &stay) {
+    return problem.buffers[stay.buffer].lifetime == Lifetime::State;
+  });
+}
+
+/// The plan of a model that fits, if it does.
+std::optional<Plan> planInPlace(const Problem &problem, Drafter &drafter) {
+  Draft tight = drafter.draftUnlimited();
+  const Bytes room = roomForStays(problem, tight);
+  if (movesState(problem, tight) || !fitsHost(problem, tight) ||
+      std::ranges::max(loadOf(tight.stays, tight.sequence.length())) > room)
+    return std::nullopt;
+  // The same stays, but with time for the inputs and outputs to be copied.
+  Draft roomy = drafter.draft({.placement = {.resident = problem.budget}});
+  if (const Packing packing = packQuickly(blocksOf(roomy)); packing.height <= room)
+    return finish(std::move(roomy), packing);
+  tight.time = roomy.time;
+  if (const Packing packing = packStays(problem, tight); packing.height <= room)
+    return finish(std::move(tight), packing);
+  return std::nullopt;
+}
+
+llvm::Error explainFailure(const Problem &problem, const Draft &draft) {
+  const std::string text =
+      draft.shortfall > Bytes{}
+          ? llvm::formatv("the resident state leaves {0} too little of the budget for this step\n"
+                          "hint: raise the budget to at least {1}",
+                          toString(draft.shortfall), toString(problem.budget + draft.shortfall))
+                .str()
+          : llvm::formatv("found no plan within a host budget of {0}\n"
+                          "note: the most frugal plan found needs {1} of host memory\n"
+                          "hint: raise the host budget or the device budget",
+                          toString(*problem.hostBudget), toString(draft.host))
+                .str();
+  return llvm::make_error<llvm::StringError>(text, llvm::inconvertibleErrorCode());
+}
+
+/// Leaves ever more room unused until the stays pack. At worst each is one step long, which always packs.
+llvm::Expected<Plan> searchAndPack(const Problem &problem, Drafter &drafter) {
+  Search search(problem, drafter);
+  search.explore();
+  for (Bytes leastStep = aligned(scaled(problem.budget, 1.0 / 512) + Bytes{1});; leastStep += leastStep) {
+    const Strategy strategy = search.best();
+    Draft draft = drafter.draft(strategy);
+    if (draft.shortfall > Bytes{} || !fitsHost(problem, draft))
+      return explainFailure(problem, draft);
+    const Packing packing = packStays(problem, draft);
+    const Bytes excess = packing.height - roomForStays(problem, draft);
+    if (excess <= Bytes{})
+      return finish(std::move(draft), packing);
+    search.widenMargin(strategy.margin + std::max(scaled(excess, 0.5), leastStep));
+  }
+}
+
+} // namespace
+
+Footprint footprint(const Problem &problem) {
+  const Draft draft = Drafter(problem).draftUnlimited();
+  const LargestCall largest = largestCall(problem, true);
+  return {draft.placement.residents.end + packQuickly(blocksOf(draft)).height, largest.room, largest.call};
+}
+
+llvm::Expected<Plan> solve(const Problem &problem) {
+  Drafter drafter(problem);
+  if (problem.recomputation != Recomputation::Always)
+    if (std::optional<Plan> plan = planInPlace(problem, drafter))
+      return std::move(*plan);
+  return searchAndPack(problem, drafter);
+}
+
+} // namespace memopt::solver

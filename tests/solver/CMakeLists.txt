@@ -1,0 +1,2 @@
+add_subdirectory(graphs)
+memopt_test(solver_tests memopt_test_graphs)

@@ -1,0 +1,1 @@
+memopt_layer(memopt_test_graphs memopt_passes)

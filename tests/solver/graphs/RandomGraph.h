@@ -1,0 +1,19 @@
+/// \file
+/// Seeded steps with all that makes planning delicate: writes in place and to state, several results, random
+/// draws, effects, workspaces, empty buffers, and frozen, reused and unused parameters.
+#pragma once
+
+#include "ir/Graph.h"
+#include "passes/Chunking.h"
+
+namespace memopt::testing {
+
+struct RandomGraphOptions {
+  int forwardCalls = 30;
+  bool trains = true;
+  passes::UpdateOptions update;
+};
+
+ir::Graph randomGraph(uint32_t seed, const RandomGraphOptions &options);
+
+} // namespace memopt::testing
