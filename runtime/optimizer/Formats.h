@@ -74,7 +74,7 @@ template <class To, class From> MEMOPT_INLINE To bitCast(From from) {
 MEMOPT_INLINE float halfToFloat(uint32_t bits) { return __half2float(__ushort_as_half(bits)); }
 MEMOPT_INLINE uint32_t floatToHalf(float value) { return __half_as_ushort(__float2half_rn(value)); }
 #else
-constexpr uint32_t kHalfRebias = (127 - 15) << 23;
+inline constexpr uint32_t kHalfRebias = (127 - 15) << 23;
 
 MEMOPT_INLINE float halfToFloat(uint32_t bits) {
   const uint32_t sign = (bits & 0x8000) << 16, magnitude = bits & 0x7FFF;

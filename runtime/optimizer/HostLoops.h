@@ -10,10 +10,10 @@ namespace memopt::optimizer {
 namespace {
 
 /// Elements that fill one cache line of the narrowest array.
-constexpr int64_t kLineElements = 32;
+inline constexpr int64_t kLineElements = 32;
 
 /// In elements. The hardware's prefetcher stops at each 4 KiB boundary, and there are five streams.
-constexpr int64_t kPrefetchDistance = 512;
+inline constexpr int64_t kPrefetchDistance = 512;
 
 /// Fetches `kLineElements` into the second-level cache, which can have more misses in flight than the first.
 template <class T> MEMOPT_INLINE void prefetchLines(const T *from) {
