@@ -31,9 +31,9 @@ public:
       in.failExpected("the end of the file after the graph");
     for (const auto &[copy, original] : copies)
       graph.buffers[copy].copyOf = lookUp(original);
+    labelNodes();
     if (llvm::Error error = in.takeError())
       return error;
-    labelNodes();
     return std::move(graph);
   }
 
@@ -170,6 +170,8 @@ private:
       return operand;
     operand.version = in.accept("@") ? static_cast<int32_t>(in.readInteger("a version", 0, limits::kVersion))
                                      : versions[operand.buffer] + int{operand.changes()};
+    if (operand.version > limits::kVersion)
+      in.fail(in.peek().location, "no version is left for this operand");
     const std::optional<DType> dtype = in.acceptOneOf<DType>(kDTypes);
     operand.dtype = dtype.value_or(DType::U8);
     operand.sizes = dtype && in.at("[")
@@ -321,9 +323,12 @@ private:
   void labelNodes() {
     for (const Node &node : graph.nodes)
       graph.nextId = std::max(graph.nextId, node.id + 1);
-    for (Node &node : graph.nodes)
+    for (Node &node : graph.nodes) {
       if (node.id < 0)
         node.id = graph.nextId++;
+      if (node.id > limits::kLabel)
+        return in.fail(node.location, "no label is left for this node");
+    }
   }
 
   Scanner in;

@@ -1,0 +1,1 @@
+memopt_test(ir_tests memopt_ir)
