@@ -1,6 +1,5 @@
 #include "solver/PackProblem.h"
 
-#include <algorithm>
 #include <numeric>
 
 namespace memopt::solver::packing {
@@ -12,7 +11,7 @@ Problem makeProblem(llvm::ArrayRef<Block> blocks) {
       starts.emplace_back(blocks[i].lower, i);
   std::sort(starts.begin(), starts.end());
 
-  Problem problem;
+  Problem problem{.firstItems = {0}};
   for (auto [time, block] : starts) {
     ends.emplace_back(blocks[block].upper, problem.items.size());
     problem.items.push_back({.size = blocks[block].size.count});
@@ -25,17 +24,36 @@ Problem makeProblem(llvm::ArrayRef<Block> blocks) {
   for (auto [time, item] : ends) {
     const size_t startedBefore = started;
     for (; started < starts.size() && starts[started].first < time; ++started) {
-      problem.items[started].lower = problem.sections();
+      problem.items[started].span.lower = problem.sections();
       live += problem.items[started].size;
     }
     // The live set is maximal just before the first end that follows a start.
-    if (started > startedBefore)
+    if (started > startedBefore) {
       problem.loads.push_back(live);
+      problem.firstItems.push_back(static_cast<int32_t>(started));
+    }
     problem.peak = std::max(problem.peak, live);
-    problem.items[item].upper = problem.sections();
+    problem.items[item].span.upper = problem.sections();
     live -= problem.items[item].size;
   }
   return problem;
+}
+
+std::vector<Problem> splitInTime(const Problem &problem) {
+  std::vector<Problem> parts;
+  std::vector<Block> blocks;
+  int32_t reach = 0;
+  for (size_t next = 1; next <= problem.items.size(); ++next) {
+    const Item &item = problem.items[next - 1];
+    blocks.push_back({item.span.lower, item.span.upper, {item.size}});
+    reach = std::max(reach, item.span.upper);
+    if (next < problem.items.size() && problem.items[next].span.lower < reach)
+      continue;
+    for (size_t &origin : parts.emplace_back(makeProblem(blocks)).origins)
+      origin = problem.origins[next - blocks.size() + origin];
+    blocks.clear();
+  }
+  return parts;
 }
 
 Order orderByScore(llvm::ArrayRef<double> scores) {

@@ -15,21 +15,19 @@ constexpr int32_t kNone = std::numeric_limits<int32_t>::max();
 class Waiting {
 public:
   Waiting(const Problem &problem, const Order &order)
-      : leaves(std::bit_ceil(problem.items.size())), nodes(2 * leaves), firstFrom(problem.sections() + 1) {
+      : leaves(std::bit_ceil(problem.items.size())), nodes(2 * leaves), firstItems(problem.firstItems) {
     for (int32_t rank = 0; rank < std::ssize(order); ++rank) {
-      const int32_t upper = problem.items[order[rank]].upper;
+      const int32_t upper = problem.items[order[rank]].span.upper;
       nodes[leaves + order[rank]] = {rank, upper, upper};
     }
     for (size_t node = leaves - 1; node > 0; --node)
       refresh(node);
-    for (int32_t i = 0; i < std::ssize(problem.items); ++i)
-      firstFrom[problem.items[i].lower + 1] = i + 1;
   }
 
   /// The lowest rank of an item that lies within [lower, upper), or `kNone`.
   int32_t bestWithin(int32_t lower, int32_t upper) const {
     int32_t best = kNone;
-    for (size_t left = leaves + firstFrom[lower], right = leaves + firstFrom[upper]; left < right;
+    for (size_t left = leaves + firstItems[lower], right = leaves + firstItems[upper]; left < right;
          left /= 2, right /= 2) {
       if (left % 2)
         improve(left++, upper, best);
@@ -74,7 +72,7 @@ private:
 
   size_t leaves;
   std::vector<Node> nodes;
-  std::vector<int32_t> firstFrom; ///< The first item that starts in each section; every section starts one.
+  llvm::ArrayRef<int32_t> firstItems;
 };
 
 /// The top of what has been placed, as maximal flat stretches.
@@ -161,7 +159,7 @@ Layout fillSkyline(const Problem &problem, const Order &order) {
     const Item &item = problem.items[order[rank]];
     layout.offsets[order[rank]] = stretch.height;
     layout.height = std::max(layout.height, stretch.height + item.size);
-    skyline.raise(stretch, {item.lower, item.upper, stretch.height + item.size});
+    skyline.raise(stretch, {item.span.lower, item.span.upper, stretch.height + item.size});
     waiting.remove(order[rank]);
     ++placed;
   }
