@@ -1,1 +1,4 @@
 add_subdirectory(files)
+
+memopt_layer(memopt_frontend memopt_files memopt_runtime)
+memopt_glue(memopt_frontend)

@@ -14,6 +14,9 @@ using namespace ir;
 /// Keeps a member aligned in every array of its chunk, the narrowest having two bytes per element.
 constexpr int64_t kMemberElements = kAlignment.count / 2;
 
+constexpr Bytes kRulePair{2 * sizeof(Rule)};
+constexpr size_t kRulesOperand = 5;
+
 /// Enough chunks for a fine-grained plan, few enough that a copy's latency does not show.
 Bytes defaultChunkSize(const Graph &graph) {
   Bytes total;
@@ -141,7 +144,6 @@ private:
     const ChunkMember *member = nullptr;
     bool hasGradient = false;
   };
-  static constexpr Bytes kRulePair{2 * sizeof(Rule)};
 
   DType gradientType(WeightFormat format) const {
     return options.accumulate && format != WeightFormat::F64 ? DType::F32 : weightType(format);
@@ -261,6 +263,10 @@ ChunkLayout layOutChunks(const Graph &graph, std::optional<Bytes> chunkSize) {
 void applyChunks(Graph &graph, const ChunkLayout &layout, const UpdateOptions &options,
                  const solver::Machine &machine) {
   ChunkRewriter(graph, layout, options, machine).run();
+}
+
+int32_t ruleOf(const Node &update) {
+  return static_cast<int32_t>(update.operands.at(kRulesOperand).offset / kRulePair.count);
 }
 
 } // namespace memopt::passes

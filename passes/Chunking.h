@@ -59,4 +59,7 @@ inline constexpr llvm::StringLiteral kVerdictName = "verdict"; ///< Output: one 
 void applyChunks(ir::Graph &graph, const ChunkLayout &layout, const UpdateOptions &options,
                  const solver::Machine &machine);
 
+/// The place in the table of rules of the parameter that a `memopt.update` changes.
+int32_t ruleOf(const ir::Node &update);
+
 } // namespace memopt::passes

@@ -163,7 +163,10 @@ public:
   /// The plan for the example inputs, as `.mir` text.
   std::string ir() const;
 
-  /// The same plan with what it was made for, for `saveModel` and `Options::plan`.
+  /// The step as it was captured and chunked, which is what the solver starts from.
+  std::string logicalIr() const;
+
+  /// The plan with what it was made for, for `saveModel` and `Options::plan`.
   std::string storedPlan() const;
 
   /// The predicted step time at about `points` budgets, from the smallest to one that moves nothing.

@@ -1,0 +1,179 @@
+#include "api/Compiler.h"
+
+#include "api/Settings.h"
+#include "api/StoredPlan.h"
+#include "ir/Verifier.h"
+#include "passes/Passes.h"
+#include "runtime/Calibration.h"
+#include "runtime/HostMemory.h"
+#include "support/Failure.h"
+
+namespace memopt::api {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+/// Host memory that a run takes besides its buffers: plans, bound calls, threads, CUDA graphs.
+constexpr Bytes kHostOverhead{mib(128)};
+
+std::optional<ir::DType> ampType(Amp amp) {
+  if (amp == Amp::Off)
+    return std::nullopt;
+  return amp == Amp::Bf16 ? ir::DType::BF16 : ir::DType::F16;
+}
+
+/// Rounded up, in a form that can be typed as a budget.
+std::string asFlag(Bytes size) {
+  const bool large = size.count > mib(64);
+  const int64_t unit = large ? mib(1) : kib(1);
+  return std::to_string(roundUp(size.count, unit) / unit) + (large ? "MiB" : "KiB");
+}
+
+Bytes stateSize(const ir::Graph &graph) {
+  Bytes total;
+  for (const ir::Buffer &buffer : graph.buffers)
+    if (runtime::Store::holds(buffer.role))
+      total += buffer.size;
+  return total;
+}
+
+} // namespace
+
+Compiler::Compiler(std::unique_ptr<frontend::Source> source, const Options &options, runtime::Store &store)
+    : model(std::move(source)), options(options), store(store),
+      state(frontend::describeState(model->takeTensors(), ampType(options.amp), !options.infer)) {
+  runtime::Device &device = store.device();
+  const Bytes budget{*options.budget};
+  limit = std::min(budget, device.where().is_cpu() ? device.totalMemory() : largestArena(device));
+  const bool forAnotherMachine = options.planOnly && !options.machineFile.empty();
+  planningBudget = forAnotherMachine ? budget : limit;
+  if (planningBudget.count < budget.count / 100 * 99)
+    options.notice("the device has room for only " + toString(limit) + ", so that is the budget");
+  if (!options.machineFile.empty())
+    machine = runtime::readMachine(options.machineFile);
+  store.resizeArena(limit);
+  if (options.machineFile.empty())
+    machine = runtime::calibrate(device, store.arena(), limit);
+  profiler.emplace(device, machine);
+  for (frontend::ModelTensor &tensor : state) {
+    store.add(tensor.state);
+    tensor.state.source.reset();
+  }
+}
+
+Compiled Compiler::compile(const Inputs &inputs, Purpose purpose) {
+  const Clock::time_point start = Clock::now();
+  Compiled compiled{captureLogical(inputs, purpose)};
+  const Clock::time_point captured = Clock::now();
+  compiled.footprint = passes::footprint(compiled.captured.graph);
+  if (compiled.footprint.minimum > planningBudget)
+    refuseBudget(compiled.footprint);
+  compiled.request = requestFor(compiled, purpose);
+  compiled.wasStored = isFirst && !options.plan.empty() && restore(compiled);
+  if (!compiled.wasStored)
+    compiled.planned = solve(compiled);
+  compiled.summary = passes::summarize(compiled.planned, compiled.request);
+  compiled.captureTime = captured - start;
+  compiled.planTime = Clock::now() - captured;
+  isFirst = false;
+  return compiled;
+}
+
+frontend::Captured Compiler::captureLogical(const Inputs &inputs, Purpose purpose) {
+  Bytes held;
+  for (const ir::Buffer &resident : store.residents())
+    held = std::max(held, *resident.resident + aligned(resident.size));
+  profiler->setScratch(store.arena() + held.count, store.arenaSize() - held);
+  frontend::CaptureOptions how{purpose == Purpose::Train, ampType(options.amp), options.exact};
+  if (purpose != Purpose::Forward) {
+    how.loss = options.loss;
+    how.targets = options.targets;
+  }
+  const std::shared_ptr<void> active = store.device().activate();
+  frontend::Captured captured = frontend::capture(*model, state, inputs, how, *profiler);
+
+  ir::Graph &graph = captured.graph;
+  if (isFirst)
+    store.setLayout(passes::layOutChunks(graph));
+  passes::eliminateDeadCode(graph);
+  for (runtime::StateTensor &constant : std::exchange(captured.constants, {}))
+    if (llvm::any_of(graph.buffers, [&](const ir::Buffer &buffer) { return buffer.name == constant.name; }))
+      store.add(std::move(constant));
+  const passes::UpdateOptions update{.needsVerdict = options.clip > 0 || options.amp == Amp::Fp16,
+                                     .accumulate = options.accumulate > 1};
+  passes::applyChunks(graph, store.layout(), update, machine);
+  if (llvm::Error error = ir::verify(graph, ir::Stage::Logical, "capture"))
+    throw Failure("the captured step is inconsistent: " + llvm::toString(std::move(error)),
+                  "this is a fault in mem-opt; please report it");
+  return captured;
+}
+
+passes::PlanRequest Compiler::requestFor(const Compiled &compiled, Purpose purpose) {
+  if (isFirst && options.hostBudget)
+    hostRoom = Bytes{*options.hostBudget} - runtime::processMemory();
+  else if (isFirst && planningBudget == limit)
+    hostRoom = Bytes{runtime::availableHostMemory().count / 100 * 97};
+
+  constexpr std::array kModes{passes::Recomputation::Auto, passes::Recomputation::Always,
+                              passes::Recomputation::Never};
+  passes::PlanRequest request{.budget = planningBudget,
+                              .machine = machine,
+                              .overlap = options.solver == Solver::Async,
+                              .recomputation = kModes[static_cast<size_t>(options.recompute)],
+                              .accumulate = purpose == Purpose::Train ? options.accumulate : 1};
+  if (hostRoom) {
+    request.hostBudget = *hostRoom - kHostOverhead - store.hostBytesBeside(compiled.captured.graph);
+    if (store.device().where().is_cpu())
+      *request.hostBudget -= std::min(planningBudget, compiled.footprint.resident);
+  }
+  return request;
+}
+
+bool Compiler::restore(Compiled &compiled) const {
+  try {
+    compiled.planned = restorePlan(options.plan, compiled.captured.graph, options);
+    const passes::Summary summary = passes::summarize(compiled.planned, compiled.request);
+    if (summary.arena > planningBudget || summary.host > compiled.request.hostBudget.value_or(summary.host))
+      throw Failure("the stored plan needs more memory than this machine has free");
+    return true;
+  } catch (const Failure &reason) {
+    options.notice(llvm::StringRef(reason.what()).split('\n').first.str() + "; planning again");
+    return false;
+  }
+}
+
+ir::Graph Compiler::solve(Compiled &compiled) const {
+  const ir::Graph &logical = compiled.captured.graph;
+  if (!isFirst) {
+    passes::PlanRequest beside = compiled.request;
+    beside.residents = store.residents();
+    llvm::Expected<ir::Graph> planned = passes::plan(logical, beside);
+    if (planned)
+      return std::move(*planned);
+    llvm::consumeError(planned.takeError());
+  }
+  const Bytes onHost = std::max(stateSize(logical) - planningBudget, Bytes{});
+  const Bytes room = compiled.request.hostBudget.value_or(Bytes{INT64_MAX});
+  const char *hint = options.hostBudget ? "raise --host-budget or --budget"
+                                        : "raise --budget, free host memory, or train fewer parameters";
+  if (onHost > room || room < Bytes{})
+    throw Failure("too little host memory: " + toString(std::max(room, Bytes{})) +
+                      " is left for the model, and at least " + toString(onHost) +
+                      " of its state does not fit on the device",
+                  hint);
+  llvm::Expected<ir::Graph> planned = passes::plan(logical, compiled.request);
+  if (!planned)
+    throw Failure(llvm::toString(planned.takeError()), hint);
+  return std::move(*planned);
+}
+
+void Compiler::refuseBudget(const passes::Footprint &footprint) const {
+  const std::string where = footprint.limitingModule.empty() ? "" : " in " + footprint.limitingModule;
+  throw BudgetError("the model cannot run within " + toString(planningBudget) + "\nnote: " +
+                        footprint.limitingOp + where + " alone needs " + toString(footprint.minimum) +
+                        " for its operands, results and workspace\nhint: raise --budget to at least " +
+                        asFlag(footprint.minimum) + ", or use a smaller batch",
+                    footprint.minimum.count);
+}
+
+} // namespace memopt::api

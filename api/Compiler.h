@@ -1,0 +1,61 @@
+/// \file
+/// From a model and a batch to a verified plan: capture, clean up, chunk, solve. Throws `Failure`, or
+/// `BudgetError` where the device budget is at fault.
+#pragma once
+
+#include "frontend/Capture.h"
+#include "memopt/memopt.h"
+#include "passes/Planner.h"
+
+namespace memopt::api {
+
+enum class Purpose : uint8_t {
+  Train,
+  Loss,    ///< Forward and the user's loss, without gradients.
+  Forward, ///< Forward alone.
+};
+
+struct Compiled {
+  frontend::Captured captured; ///< Its graph is the chunked logical graph.
+  ir::Graph planned;
+  passes::PlanRequest request;
+  passes::Footprint footprint;
+  passes::Summary summary;
+  bool wasStored = false;
+  Seconds captureTime{0}, planTime{0};
+};
+
+class Compiler {
+public:
+  /// `options` are resolved. They and `store` must outlive the compiler. Registers the model's state.
+  Compiler(std::unique_ptr<frontend::Source> source, const Options &options, runtime::Store &store);
+
+  /// The first call lays out the chunks. Later plans keep the store's residents where they are if they can.
+  /// Profiles in the part of the arena that no resident holds, so the lanes must be idle.
+  Compiled compile(const Inputs &inputs, Purpose purpose);
+
+  /// The budget, or less if the device does not have that much.
+  Bytes arenaLimit() const { return limit; }
+
+  const frontend::Source &source() const { return *model; }
+  const std::vector<frontend::ModelTensor> &tensors() const { return state; }
+
+private:
+  frontend::Captured captureLogical(const Inputs &inputs, Purpose purpose);
+  passes::PlanRequest requestFor(const Compiled &compiled, Purpose purpose);
+  bool restore(Compiled &compiled) const;
+  ir::Graph solve(Compiled &compiled) const;
+  [[noreturn]] void refuseBudget(const passes::Footprint &footprint) const;
+
+  std::unique_ptr<frontend::Source> model;
+  const Options &options;
+  runtime::Store &store;
+  std::vector<frontend::ModelTensor> state;
+  Bytes limit, planningBudget;
+  std::optional<Bytes> hostRoom; ///< What the process could still take before it held any state.
+  solver::Machine machine;
+  std::optional<frontend::Profiler> profiler;
+  bool isFirst = true;
+};
+
+} // namespace memopt::api

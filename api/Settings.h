@@ -1,0 +1,21 @@
+/// \file
+/// From the user's `Options` to what the layers below need. Everything here throws `Failure`.
+#pragma once
+
+#include "memopt/memopt.h"
+#include "runtime/Device.h"
+#include "runtime/UpdateControl.h"
+
+namespace memopt::api {
+
+std::unique_ptr<runtime::Device> openDevice(Backend backend);
+
+/// Checks the options, and replaces each `Auto` and each default that depends on the device.
+Options resolve(Options options, const runtime::Device &device);
+
+/// The largest arena that leaves `device` room for what its libraries load later.
+Bytes largestArena(const runtime::Device &device);
+
+runtime::UpdateControl makeUpdateControl(const Options &options, int32_t ruleCount);
+
+} // namespace memopt::api

@@ -1,0 +1,112 @@
+#include "api/StoredPlan.h"
+
+#include "ir/Text.h"
+#include "ir/Verifier.h"
+#include "support/Failure.h"
+
+#include <llvm/ADT/StringExtras.h>
+#include <llvm/Support/xxhash.h>
+#include <nlohmann/json.hpp>
+#include <torch/version.h>
+
+namespace memopt {
+
+NLOHMANN_JSON_SERIALIZE_ENUM(Backend,
+                             {{Backend::Auto, "auto"}, {Backend::Cuda, "cuda"}, {Backend::Cpu, "cpu"}})
+NLOHMANN_JSON_SERIALIZE_ENUM(
+    Amp, {{Amp::Auto, "auto"}, {Amp::Off, "off"}, {Amp::Bf16, "bf16"}, {Amp::Fp16, "fp16"}})
+NLOHMANN_JSON_SERIALIZE_ENUM(Solver, {{Solver::Async, "async"}, {Solver::Sync, "sync"}})
+NLOHMANN_JSON_SERIALIZE_ENUM(Recompute, {{Recompute::Auto, "auto"},
+                                         {Recompute::Always, "always"},
+                                         {Recompute::Never, "never"}})
+
+namespace api {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr int kFormatVersion = 1;
+
+std::string checksum(llvm::StringRef text) { return llvm::utohexstr(llvm::xxHash64(text)); }
+
+/// The options that decide how a given graph is planned. The others change the graph itself.
+Json solverOptions(const Options &options) {
+  return {{"budget", options.budget.value_or(0)},
+          {"device", options.device},
+          {"solver", options.solver},
+          {"recompute", options.recompute},
+          {"accumulate", options.accumulate}};
+}
+
+template <class Read> auto readHeader(const std::string &text, Read &&read) {
+  const char *hint = "run `mem-opt optimize` on the module again";
+  try {
+    const Json header = Json::parse(llvm::StringRef(text).split('\n').first.take_front(4096).str());
+    if (header.at("version") != kFormatVersion)
+      throw Failure("the stored plan is from a newer version of mem-opt", hint);
+    return read(header);
+  } catch (const Json::exception &) {
+    throw Failure("the stored plan is damaged", hint);
+  }
+}
+
+} // namespace
+
+std::string fingerprint(ir::Graph logical) {
+  for (ir::Node &node : logical.nodes)
+    node.time = {};
+  return checksum(ir::print(logical));
+}
+
+std::string storePlan(const ir::Graph &logical, const ir::Graph &planned, const Options &options) {
+  const std::string body = ir::print(planned);
+  const Json header{{"version", kFormatVersion},
+                    {"torch", TORCH_VERSION},
+                    {"graph", fingerprint(logical)},
+                    {"checksum", checksum(body)},
+                    {"planning", solverOptions(options)},
+                    {"amp", options.amp},
+                    {"infer", options.infer},
+                    {"exact", options.exact},
+                    {"clip", options.clip}};
+  return header.dump() + "\n" + body;
+}
+
+Options optionsOfPlan(const std::string &text) {
+  return readHeader(text, [](const Json &header) {
+    const Json &planning = header.at("planning");
+    return Options{.budget = planning.at("budget").get<int64_t>(),
+                   .device = planning.at("device"),
+                   .amp = header.at("amp"),
+                   .solver = planning.at("solver"),
+                   .recompute = planning.at("recompute"),
+                   .infer = header.at("infer"),
+                   .exact = header.at("exact"),
+                   .clip = header.at("clip"),
+                   .accumulate = planning.at("accumulate")};
+  });
+}
+
+ir::Graph restorePlan(const std::string &text, const ir::Graph &logical, const Options &options) {
+  const llvm::StringRef body = llvm::StringRef(text).split('\n').second;
+  readHeader(text, [&](const Json &header) {
+    if (header.at("checksum") != checksum(body))
+      throw Failure("the stored plan is damaged");
+    if (header.at("torch") != TORCH_VERSION)
+      throw Failure("the stored plan is for another version of PyTorch");
+    if (header.at("planning") != solverOptions(options))
+      throw Failure("the stored plan is for another budget, device or solver setting");
+    if (header.at("graph") != fingerprint(logical))
+      throw Failure("the stored plan is for other inputs, another GPU or other training options");
+  });
+  llvm::Expected<ir::Graph> planned = ir::parse(body, "plan");
+  llvm::Error error = planned ? ir::verify(*planned, ir::Stage::Planned) : planned.takeError();
+  if (error)
+    throw Failure("the stored plan is not valid: " + llvm::toString(std::move(error)));
+  if (planned->budget > Bytes{*options.budget})
+    throw Failure("the stored plan exceeds the budget");
+  return std::move(*planned);
+}
+
+} // namespace api
+} // namespace memopt

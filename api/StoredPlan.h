@@ -1,0 +1,23 @@
+/// \file
+/// A plan as it is stored beside a module: one line of JSON, then the planned graph as `.mir` text.
+#pragma once
+
+#include "ir/Graph.h"
+#include "memopt/memopt.h"
+
+namespace memopt::api {
+
+/// Identifies a logical graph by everything but its times, which differ from one profile to the next.
+std::string fingerprint(ir::Graph logical);
+
+/// `options` has its budget, device and precision resolved.
+std::string storePlan(const ir::Graph &logical, const ir::Graph &planned, const Options &options);
+
+/// Throws `Failure` if `text` is not a stored plan of a version that this build reads.
+Options optionsOfPlan(const std::string &text);
+
+/// The verified plan in `text`. Throws `Failure` with the reason if it was not made for `logical` and
+/// `options`.
+ir::Graph restorePlan(const std::string &text, const ir::Graph &logical, const Options &options);
+
+} // namespace memopt::api

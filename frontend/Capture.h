@@ -1,0 +1,40 @@
+/// \file
+/// Captures one step of a model as a logical graph, without allocating any of its tensors.
+#pragma once
+
+#include "frontend/State.h"
+
+namespace memopt::frontend {
+
+struct CaptureOptions {
+  bool train = true;            ///< Capture backward too. Otherwise gradient mode is off.
+  std::optional<ir::DType> amp; ///< The type that autocast computes in.
+  bool exact = false;
+  /// Turns the model's result and the last `targets` inputs into the loss. If not set, that is the first
+  /// result.
+  std::function<at::Tensor(const c10::IValue &, const runtime::Stack &)> loss;
+  size_t targets = 0;
+};
+
+/// A view of one of the graph's input or output buffers.
+struct Port {
+  std::string buffer;
+  ir::Operand view;
+};
+
+/// The input that holds, as one double, the gradient that backward starts from.
+inline constexpr llvm::StringLiteral kSeedName = "seed";
+
+struct Captured {
+  ir::Graph graph; ///< Not yet chunked: each gradient ends in a `memopt.gradient`.
+  std::vector<runtime::StateTensor> constants;
+  std::vector<Port> inputs;  ///< For each defined tensor in the inputs.
+  std::vector<Port> outputs; ///< The same for `result`. In training, the loss as a double.
+  c10::IValue result;        ///< What the step returns, with stand-ins for its tensors.
+};
+
+/// Only the shapes of `inputs` are used. Throws `Failure` where a replay could differ from eager.
+Captured capture(Source &source, const std::vector<ModelTensor> &state, const runtime::Stack &inputs,
+                 const CaptureOptions &options, Profiler &profiler);
+
+} // namespace memopt::frontend

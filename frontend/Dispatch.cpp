@@ -1,0 +1,70 @@
+#include "frontend/Dispatch.h"
+
+#include "frontend/Attention.h"
+#include "frontend/Recorder.h"
+#include "support/Failure.h"
+
+#include <ATen/autocast_mode.h>
+#include <ATen/ops/embedding.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
+#include <torch/library.h>
+
+namespace memopt::frontend {
+namespace {
+
+/// A thread that the model forks inherits the dispatch keys, but no recorder.
+Recorder &recorder() {
+  if (!Recorder::current())
+    throw Failure("the model runs operators on a second thread", "remove torch.jit.fork from it");
+  return *Recorder::current();
+}
+
+void record(const c10::OperatorHandle &op, torch::jit::Stack *stack) { recorder().handle(op, *stack); }
+
+at::Tensor attention(const at::Tensor &query, const at::Tensor &key, const at::Tensor &value,
+                     const std::optional<at::Tensor> &mask, double dropout, bool causal,
+                     std::optional<double> scale, bool grouped) {
+  const c10::impl::ExcludeDispatchKeyGuard below(kRewriteKey);
+  const Attention call = simplify(recorder(), {query, key, value, mask, dropout, causal, scale, grouped});
+  return at::scaled_dot_product_attention(call.query, call.key, call.value, call.mask, call.dropout,
+                                          call.causal, call.scale, call.grouped);
+}
+
+/// A sparse gradient has the same values as a dense one, and a size that depends on the batch.
+at::Tensor denseEmbedding(const at::Tensor &weight, const at::Tensor &indices, c10::SymInt padding,
+                          bool scaleByFrequency, bool /*sparse*/) {
+  const c10::impl::ExcludeDispatchKeyGuard below(kRewriteKey);
+  return at::embedding_symint(weight, indices, std::move(padding), scaleByFrequency, false);
+}
+
+/// The CPU's autocast knows `conv2d` but not the operator that a trace turns it into, which CUDA's does know.
+void castTracedConvolution(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
+  const c10::impl::ExcludeDispatchKeyGuard below(kRewriteKey);
+  if (at::autocast::is_autocast_enabled(c10::kCPU))
+    for (auto value = stack->end() - op.schema().arguments().size(); value != stack->end(); ++value)
+      if (value->isTensor())
+        *value = at::autocast::cached_cast(at::autocast::get_autocast_dtype(c10::kCPU), value->toTensor(),
+                                           c10::kCPU);
+  op.callBoxed(stack);
+}
+
+/// Never destroyed, so that the dispatcher is not touched while the process ends.
+torch::Library &library(const char *space, c10::DispatchKey key) {
+  return *new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
+}
+
+} // namespace
+
+void registerWithDispatcher() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    library("_", kRecordKey).fallback(torch::CppFunction::makeFromBoxedFunction<&record>());
+    library("_", kRewriteKey).fallback(torch::CppFunction::makeFallthrough());
+    library("aten", kRewriteKey)
+        .impl("scaled_dot_product_attention", TORCH_FN(attention))
+        .impl("embedding", TORCH_FN(denseEmbedding))
+        .impl("_convolution", torch::CppFunction::makeFromBoxedFunction<&castTracedConvolution>());
+  });
+}
+
+} // namespace memopt::frontend

@@ -1,0 +1,282 @@
+#include "frontend/Profiler.h"
+
+#include "runtime/AllocatorHook.h"
+#include "runtime/HostMemory.h"
+#include "runtime/Tensors.h"
+#include "support/Failure.h"
+
+#include <llvm/ADT/STLExtras.h>
+#include <llvm/ADT/ScopeExit.h>
+#include <llvm/Support/raw_ostream.h>
+
+#include <bit>
+
+namespace memopt::frontend {
+namespace {
+
+using runtime::Stack;
+
+void describe(llvm::raw_ostream &out, const std::vector<ir::Argument> &arguments) {
+  for (const ir::Argument &argument : arguments) {
+    out << static_cast<int>(argument.kind) << ',' << static_cast<int>(argument.dtype) << ','
+        << argument.integer << ',' << std::bit_cast<uint64_t>(argument.real) << ',' << argument.text << '[';
+    describe(out, argument.items);
+    out << ']';
+  }
+}
+
+bool isOnHost(const ir::Graph &graph, const ir::Operand &operand) {
+  return graph.buffers[operand.buffer].role == ir::Role::HostValue;
+}
+
+size_t firstOperandOf(const ir::Node &call, ir::BufferId buffer) {
+  return llvm::find_if(call.operands, [&](const ir::Operand &other) { return other.buffer == buffer; }) -
+         call.operands.begin();
+}
+
+/// Everything that a kernel's choices can depend on, short of tensor values: alignment and aliasing too.
+std::string signatureOf(const ir::Graph &graph, const ir::Node &call) {
+  std::string text;
+  llvm::raw_string_ostream out(text);
+  out << call.op << call.gradMode;
+  describe(out, call.arguments);
+  for (const ir::Operand &operand : call.operands) {
+    const size_t first = firstOperandOf(call, operand.buffer);
+    out << (isOnHost(graph, operand) ? 'h' : 'd') << static_cast<int>(operand.dtype) << ',' << first << ','
+        << operand.offset - call.operands[first].offset << ','
+        << operand.offset * ir::elementSize(operand.dtype) % kAlignment.count;
+    for (size_t dim = 0; dim < operand.sizes.size(); ++dim)
+      out << ',' << operand.sizes[dim] << ':' << operand.strides[dim];
+  }
+  return out.str();
+}
+
+bool nameHas(llvm::StringRef op, std::initializer_list<llvm::StringRef> words) {
+  return llvm::any_of(words, [op](llvm::StringRef word) { return op.contains(word); });
+}
+
+/// Values that every kernel accepts and that run no faster than real ones: a matrix unit draws less power on
+/// numbers of one sign, while other kernels may want probabilities. Zero is a safe index but no divisor.
+void fill(const at::Tensor &values, llvm::StringRef op) {
+  if (values.is_floating_point() || values.is_complex()) {
+    const bool product = nameHas(op, {"mm", "convolution", "attention"}) && !op.contains("gamma");
+    values.uniform_(product ? -1.0 : 0.05, product ? 1.0 : 0.95);
+  } else {
+    const bool divides = nameHas(op, {"div", "remainder", "fmod", "assert"});
+    values.fill_(divides || values.scalar_type() == c10::kBool ? 1 : 0);
+  }
+}
+
+} // namespace
+
+/// Serves a kernel's allocations from the scratch range, then from the host, and logs them.
+class Profiler::Observer final : public runtime::AllocationScope {
+public:
+  struct Request {
+    std::byte *address;
+    Bytes size;
+    bool live = true;
+    runtime::Memory onHost;
+  };
+
+  explicit Observer(Profiler &profiler) : AllocationScope(profiler.where()), profiler(profiler) {}
+
+  void *allocate(Bytes size) override {
+    const Bytes offset = ranges.take(size);
+    Request request{profiler.scratch + offset.count, size};
+    if (offset + size > profiler.scratchSize) {
+      ranges.give(offset);
+      if (size > runtime::availableHostMemory())
+        throw Failure("one operator needs a tensor of " + toString(size) +
+                          ", which fits neither the budget nor the host's memory",
+                      "use a smaller batch");
+      request.onHost = profiler.device.allocateHost(size);
+      request.address = request.onHost.get();
+      overflowed = true;
+    }
+    log.push_back(requests.size());
+    return requests.emplace_back(std::move(request)).address;
+  }
+
+  bool release(void *address) override {
+    const std::optional<size_t> index = liveRequestAt(address);
+    if (!index)
+      return false;
+    Request &request = requests[*index];
+    request.live = false;
+    if (!request.onHost)
+      ranges.give({request.address - profiler.scratch});
+    log.push_back(*index);
+    return true;
+  }
+
+  std::optional<size_t> liveRequestAt(const void *address) const {
+    for (size_t index = requests.size(); index-- > 0;)
+      if (requests[index].live && requests[index].address == address)
+        return index;
+    return std::nullopt;
+  }
+
+  /// The room for the requests in [first, last) other than `results`, placed as the executor will place them.
+  Bytes workspace(size_t first, size_t last, const std::vector<ProfiledResult> &results) const {
+    runtime::FirstFit parts;
+    std::map<size_t, Bytes> placed;
+    for (size_t index : log) {
+      const auto isResult = [&](const ProfiledResult &result) {
+        return result.view.request == static_cast<int32_t>(index - first);
+      };
+      if (index < first || index >= last || llvm::any_of(results, isResult))
+        continue;
+      if (const auto found = placed.find(index); found != placed.end())
+        parts.give(found->second);
+      else
+        placed[index] = parts.take(requests[index].size);
+    }
+    return parts.highWater();
+  }
+
+  /// A tensor for each operand. Operands of one buffer share a range that covers just them.
+  std::vector<at::Tensor> makeOperands(const ir::Node &call) {
+    std::vector<at::Tensor> tensors;
+    std::map<ir::BufferId, c10::Storage> storages;
+    for (const ir::Operand &operand : call.operands) {
+      if (!storages.contains(operand.buffer))
+        storages[operand.buffer] = cover(call, operand.buffer);
+      tensors.push_back(runtime::tensorOn(storages[operand.buffer], operand));
+    }
+    return tensors;
+  }
+
+  /// Where a tensor that `call` returned lives. The call's first allocation was `firstRequest`.
+  ProfiledResult classify(const at::Tensor &tensor, const ir::Node &call,
+                          const std::vector<at::Tensor> &operands, size_t firstRequest) const {
+    using Kind = ProfiledResult::Kind;
+    if (!tensor.defined())
+      return {};
+    ProfiledResult result{Kind::Fresh, runtime::viewOf(tensor)};
+    auto source = llvm::find_if(operands, [&](const at::Tensor &operand) { return operand.is_same(tensor); });
+    if (source == operands.end())
+      source =
+          llvm::find_if(operands, [&](const at::Tensor &operand) { return operand.is_alias_of(tensor); });
+    if (source != operands.end()) {
+      result.kind = source->is_same(tensor) ? Kind::Argument : Kind::View;
+      result.operand = source - operands.begin();
+      result.view.offset -= call.operands[result.operand].offset;
+    } else if (tensor.device().type() != profiler.where().type()) {
+      result.kind = Kind::OnHost;
+    } else if (const auto request = liveRequestAt(tensor.storage().data());
+               request && *request >= firstRequest) {
+      result.view.request = static_cast<int32_t>(*request - firstRequest);
+      result.size = requests[*request].size;
+    } else if (tensor.storage().nbytes() > 0) {
+      throw Failure(call.op + " returns memory that does not come from PyTorch's allocator",
+                    "mem-opt cannot place this operator; use another");
+    }
+    return result;
+  }
+
+  std::vector<Request> requests;
+  bool overflowed = false;
+
+private:
+  c10::Storage cover(const ir::Node &call, ir::BufferId buffer) {
+    Bytes start{INT64_MAX}, end;
+    ir::DType dtype = ir::DType::U8;
+    for (const ir::Operand &operand : call.operands) {
+      if (operand.buffer != buffer || ir::elementCount(operand) == 0)
+        continue;
+      dtype = operand.dtype;
+      start =
+          std::min(start, {operand.offset * ir::elementSize(dtype) / kAlignment.count * kAlignment.count});
+      end = std::max(end, runtime::extent(operand));
+    }
+    if (end == Bytes{})
+      return runtime::borrowStorage(nullptr, {}, profiler.where());
+    auto *memory = static_cast<std::byte *>(allocate(end - start));
+    const int64_t count = (end - start).count / ir::elementSize(dtype);
+    fill(runtime::tensorAt(memory, ir::flatView(0, ir::Access::Write, dtype, count), profiler.where()),
+         call.op);
+    return runtime::borrowStorage(memory - start.count, end, profiler.where());
+  }
+
+  Profiler &profiler;
+  runtime::FirstFit ranges;
+  std::vector<size_t> log; ///< Each request's index, when it is made and again when it is released.
+};
+
+void Profiler::setScratch(std::byte *start, Bytes size) {
+  scratch = start;
+  scratchSize = size;
+}
+
+const Profile &Profiler::profile(const ir::Graph &graph, const ir::Node &call) {
+  std::string signature = signatureOf(graph, call);
+  if (const auto found = profiles.find(signature); found != profiles.end())
+    return found->second;
+  return profiles.emplace(std::move(signature), run(graph, call)).first->second;
+}
+
+Profile Profiler::run(const ir::Graph &graph, const ir::Node &call) {
+  const runtime::PlainDispatch plain;
+  const runtime::Operator op(call.op);
+  const at::Tensor generatorState = runtime::randomState(where());
+  const auto restore = llvm::make_scope_exit([&] { runtime::setRandomState(where(), generatorState); });
+  Observer observer(*this);
+  // Host memory must not be unpinned under a running kernel, even when one has thrown.
+  const auto drain = llvm::make_scope_exit([&] {
+    try {
+      device.synchronize();
+    } catch (const Failure &) { // The device is lost, which its next use reports.
+    }
+  });
+
+  std::vector<at::Tensor> operands = observer.makeOperands(call);
+  for (size_t index = 0; index < operands.size(); ++index)
+    if (isOnHost(graph, call.operands[index]))
+      operands[index] = operands[index].cpu();
+  const auto arguments = [&] {
+    return op.bind(call, where(), [&](size_t index) { return operands[index]; });
+  };
+  const auto runOnce = [&] {
+    Stack stack = arguments();
+    op.call(stack, call.gradMode);
+  };
+  // A library's first call may try several algorithms, and loads its kernels.
+  const size_t operandRequests = observer.requests.size();
+  const Seconds coldTime = device.measure(runOnce);
+
+  Profile profile;
+  Stack stack = arguments();
+  const size_t firstRequest = observer.requests.size();
+  profile.syncs = device.waitsForDevice([&] { op.call(stack, call.gradMode); });
+  const size_t lastRequest = observer.requests.size();
+  for (const at::Tensor &tensor : runtime::tensorsIn(stack))
+    profile.results.push_back(observer.classify(tensor, call, operands, firstRequest));
+  for (const c10::IValue &value : stack)
+    profile.returned.push_back(runtime::mapTensors(value, [](const at::Tensor &) { return at::Tensor(); }));
+  stack.clear();
+  if (std::any_of(observer.requests.begin() + operandRequests, observer.requests.end(),
+                  [](const Observer::Request &request) { return request.live; }))
+    throw Failure(call.op + " keeps memory between calls", "mem-opt cannot place this operator; use another");
+  profile.workspace = observer.workspace(firstRequest, lastRequest, profile.results);
+
+  if (observer.overflowed) {
+    Bytes traffic = ir::traffic(call) + profile.workspace * 2;
+    for (const ProfiledResult &result : profile.results)
+      traffic += result.size;
+    profile.time = machine.kernelLatency + traffic / machine.deviceUpdate;
+    return profile;
+  }
+  profile.time = std::min(coldTime, device.measure(runOnce));
+  // Repeats hide the timer's own cost from a short kernel.
+  const auto repeats =
+      static_cast<int>(std::min(Seconds(2e-3) / profile.time, where().is_cpu() ? 2.0 : 12.0));
+  if (repeats > 1)
+    profile.time = std::min(profile.time, device.measure([&] {
+      for (int repeat = 0; repeat < repeats; ++repeat)
+        runOnce();
+    }) / repeats);
+  return profile;
+}
+
+} // namespace memopt::frontend

@@ -1,0 +1,95 @@
+/// \file
+/// Builds a graph from the calls that reach the dispatcher below autograd and autocast.
+///
+/// The model runs on *stand-ins*: tensors with a shape and a storage but no data. Each storage is one buffer
+/// of the graph, so a view needs no node and aliasing is exact.
+#pragma once
+
+#include "frontend/Profiler.h"
+#include "runtime/Store.h"
+
+namespace memopt::frontend {
+
+enum class MaskKind : uint8_t { Other, HidesNothing, Causal };
+
+class Recorder {
+public:
+  Recorder(Profiler &profiler, bool exact);
+
+  /// Runs `work` with this thread's calls recorded, those of autograd included. Throws `Failure`.
+  void record(llvm::function_ref<void()> work);
+
+  /// The recorder that is recording this thread, if any.
+  static Recorder *current();
+
+  /// The dispatcher's entry: replaces the arguments on `stack` with stand-ins for the results.
+  void handle(const c10::OperatorHandle &op, runtime::Stack &stack);
+
+  /// A stand-in for a new buffer that `view` fills.
+  at::Tensor addBuffer(ir::Role role, std::string name, ir::Operand view, std::optional<WeightFormat> = {});
+
+  /// A stand-in on the device for the present value of a real tensor.
+  at::Tensor addConstant(const at::Tensor &value);
+
+  /// Another stand-in for the buffer of `view`, unknown to autograd.
+  at::Tensor standIn(const ir::Operand &view);
+
+  bool isStandIn(const at::Tensor &tensor) const;
+
+  /// A read of the present version of a stand-in.
+  ir::Operand operandOf(const at::Tensor &tensor) const;
+
+  /// The last call that changed `buffer`, or null.
+  const ir::Node *lastWriter(ir::BufferId buffer) const;
+
+  /// The value of a stand-in that follows from constants alone.
+  std::optional<at::Tensor> knownValue(const at::Tensor &tensor) const;
+
+  /// Stamps `node` with the present phase, module and sequence number, and appends it.
+  void append(ir::Node node);
+
+  c10::Device device() const { return profiler.where(); }
+
+  ir::Graph graph;
+  std::vector<runtime::StateTensor> constants;
+  ir::Phase phase = ir::Phase::Forward;
+  std::string module;
+  const bool exact;                                    ///< Make no rewrite that changes rounding.
+  std::vector<std::pair<ir::Operand, MaskKind>> masks; ///< The attention masks that have been looked at.
+
+private:
+  struct PendingCall;
+  struct KnownStorage {
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage; ///< Weak, so that autograd can still work in place.
+    ir::BufferId buffer;
+  };
+
+  void dispatch(const c10::OperatorHandle &op, runtime::Stack &stack);
+  bool runsForReal(const c10::OperatorHandle &op, c10::ArrayRef<c10::IValue> arguments) const;
+  void runForReal(const c10::OperatorHandle &op, runtime::Stack &stack);
+  void growEmptyTensor(c10::ArrayRef<c10::IValue> arguments);
+  void refuseValueDependence(const c10::OperatorHandle &op, c10::ArrayRef<c10::IValue> arguments) const;
+  void recordCall(const c10::OperatorHandle &op, runtime::Stack &stack);
+  PendingCall describeCall(const c10::OperatorHandle &op, const runtime::Stack &arguments, bool hostNumbers);
+  ir::Argument describeValue(PendingCall &call, const c10::IValue &value, ir::Access access);
+  ir::Argument describeTensor(PendingCall &call, at::Tensor tensor, ir::Access access);
+  at::Tensor addResult(PendingCall &call, const ProfiledResult &result, int32_t index);
+  void adopt(const at::Tensor &real);
+  void bind(const c10::Storage &storage, ir::BufferId buffer);
+  ir::Role freshRole() const {
+    return phase == ir::Phase::Forward ? ir::Role::Activation : ir::Role::Temporary;
+  }
+  [[noreturn]] void refuse(const std::string &what, const std::string &hint) const;
+
+  Profiler &profiler;
+  std::unordered_map<const c10::StorageImpl *, KnownStorage> storages;
+  std::unordered_map<const c10::StorageImpl *, c10::Storage> madeForReal; ///< By calls that were folded.
+  std::unordered_map<std::string, ir::Operand> constantViews;
+  std::unordered_map<ir::BufferId, std::pair<int32_t, size_t>> writes; ///< Its version and last writer.
+  std::unordered_map<int64_t, std::string> moduleOfSequence;
+  int64_t firstSequence = 0;
+  int32_t draws = 0;
+  std::optional<std::string> failure; ///< Kept aside, because TorchScript rewraps exceptions.
+};
+
+} // namespace memopt::frontend

@@ -1,0 +1,110 @@
+#include "frontend/Source.h"
+
+#include "runtime/Tensors.h"
+#include "support/Failure.h"
+
+#include <ATen/core/ivalue.h>
+#include <llvm/ADT/STLExtras.h>
+#include <llvm/ADT/ScopeExit.h>
+#include <torch/csrc/jit/api/module.h>
+
+namespace memopt::frontend {
+namespace {
+
+class CallableSource final : public Source {
+public:
+  CallableSource(std::function<c10::IValue(const runtime::Stack &)> function, const NamedTensors &named)
+      : function(std::move(function)) {
+    for (const auto &[name, tensor] : named) {
+      if (!tensor.defined() || !tensor.is_leaf())
+        throw Failure("the tensor " + name + " is undefined, or computed from other tensors",
+                      "pass the model's own parameters and buffers");
+      const bool isWeight = tensor.requires_grad() || (tensor.is_floating_point() && tensor.dim() >= 2);
+      const size_t index = table.add(name, tensor, isWeight);
+      if (!table.tensors[index].value.is_same(tensor))
+        throw Failure(name + " and " + table.tensors[index].names.front() +
+                          " are two tensors with one memory",
+                      "tie them by using one tensor in both places");
+    }
+  }
+
+  std::vector<SourceTensor> takeTensors() override {
+    std::vector<SourceTensor> taken = table.tensors;
+    for (SourceTensor &tensor : taken)
+      tensor.value = tensor.value.detach().requires_grad_(tensor.value.requires_grad());
+    return taken;
+  }
+
+  void with(Recorder &recorder, const std::vector<at::Tensor> &standIns, Work work) override {
+    std::vector<at::Tensor> leaves, originals;
+    const auto restore = llvm::make_scope_exit([&] {
+      for (size_t index = 0; index < originals.size(); ++index)
+        leaves[index].set_data(originals[index]);
+    });
+    for (size_t index = 0; index < standIns.size(); ++index) {
+      const at::Tensor &leaf = leaves.emplace_back(table.tensors[index].value);
+      originals.push_back(leaf.variable_data());
+      leaf.set_data(standIns[index]);
+    }
+    recorder.record([&] { work(function, leaves); });
+  }
+
+  torch::jit::Module rebuild(const std::vector<at::Tensor> &values) const override {
+    const auto unit = std::make_shared<torch::jit::CompilationUnit>();
+    const auto makeModule = [&] {
+      torch::jit::Module module("__torch__.memopt.State", unit, /*shouldMangle=*/true);
+      module.register_attribute("training", c10::BoolType::get(), true);
+      return module;
+    };
+    torch::jit::Module root = makeModule();
+    for (size_t index = 0; index < values.size(); ++index) {
+      for (const std::string &name : table.tensors[index].names) {
+        llvm::SmallVector<llvm::StringRef> path;
+        llvm::StringRef(name).split(path, '.');
+        torch::jit::Module owner = root;
+        for (llvm::StringRef part : llvm::ArrayRef<llvm::StringRef>(path).drop_back()) {
+          if (!owner.hasattr(part.str()))
+            owner.register_module(part.str(), makeModule());
+          owner = owner.attr(part.str()).toModule();
+        }
+        owner.register_parameter(path.back().str(), values[index], !values[index].requires_grad());
+      }
+    }
+    return root;
+  }
+
+private:
+  std::function<c10::IValue(const runtime::Stack &)> function;
+  TensorTable table;
+};
+
+} // namespace
+
+size_t TensorTable::add(const std::string &name, const at::Tensor &value, bool isParameter) {
+  const ir::Operand view = runtime::viewOf(value);
+  if (value.is_meta())
+    throw Failure("the tensor " + name + " has no data", "load the model's weights first");
+  const c10::StorageImpl *storage = value.storage().unsafeGetStorageImpl();
+  for (const auto &[key, index] : llvm::make_range(byStorage.equal_range(storage))) {
+    SourceTensor &known = tensors[index];
+    if (runtime::viewOf(known.value) != view || known.value.requires_grad() != value.requires_grad())
+      continue;
+    known.names.push_back(name);
+    // A parameter's own name goes first, before that of a list that also holds it.
+    if (isParameter && !std::exchange(known.isParameter, true))
+      std::swap(known.names.front(), known.names.back());
+    return index;
+  }
+  if (llvm::any_of(tensors, [&](const SourceTensor &other) { return llvm::is_contained(other.names, name); }))
+    throw Failure("two tensors are named " + name, "give each its own name");
+  byStorage.emplace(storage, tensors.size());
+  tensors.push_back({{name}, value, isParameter});
+  return tensors.size() - 1;
+}
+
+std::unique_ptr<Source> makeCallableSource(std::function<c10::IValue(const runtime::Stack &)> function,
+                                           const NamedTensors &tensors) {
+  return std::make_unique<CallableSource>(std::move(function), tensors);
+}
+
+} // namespace memopt::frontend

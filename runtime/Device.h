@@ -1,0 +1,89 @@
+/// \file
+/// What the runtime needs from a backend: memory, four lanes, and events between them.
+#pragma once
+
+#include "runtime/optimizer/Kernels.h"
+#include "support/Lane.h"
+#include "support/Units.h"
+
+#include <c10/core/Device.h>
+#include <llvm/ADT/STLFunctionalExtras.h>
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <variant>
+
+namespace memopt::runtime {
+
+/// Destruction releases the native event without blocking.
+struct Event {
+  virtual ~Event() = default;
+};
+
+/// Work on the compute lane that was recorded once and can be queued again at little cost.
+struct Recording {
+  virtual ~Recording() = default;
+  virtual void replay() = 0;
+};
+
+using Memory = std::shared_ptr<std::byte>;
+using OptimizerWork = std::variant<optimizer::Collect, optimizer::Finish, optimizer::Update>;
+enum class Direction : uint8_t { ToDevice, ToHost };
+
+class Device {
+public:
+  virtual ~Device() = default;
+
+  virtual c10::Device where() const = 0;
+  virtual std::string name() const = 0;
+  virtual Bytes totalMemory() const = 0;
+  virtual Bytes freeMemory() const = 0;
+  /// What the device has lost to its context and to library handles, outside any arena.
+  virtual Bytes contextMemory() const = 0;
+
+  virtual Memory allocateArena(Bytes size) = 0;
+  /// Zeroed host memory that copies can reach at full speed and that kernels can address.
+  virtual Memory allocateHost(Bytes size) = 0;
+
+  /// While the result lives, LibTorch kernels that this thread calls run on the compute lane.
+  [[nodiscard]] virtual std::shared_ptr<void> activate() = 0;
+
+  /// Both ranges must stay allocated until the copy completes.
+  virtual void copy(Lane lane, Direction direction, void *to, const void *from, Bytes size) = 0;
+  /// Runs `task`, which must not throw or use the device, on the host in the order of `lane`.
+  virtual void enqueue(Lane lane, std::function<void()> task) = 0;
+  /// Queues an optimizer kernel on the compute lane.
+  virtual void launch(const OptimizerWork &work) = 0;
+
+  /// Marks all work queued on `lane` so far. Only timed events can be given to `between`.
+  [[nodiscard]] virtual std::unique_ptr<Event> record(Lane lane, bool timed) = 0;
+  /// Delays later work on `lane`.
+  virtual void wait(Lane lane, const Event &event) = 0;
+  /// Both events must have completed.
+  virtual Seconds between(const Event &start, const Event &end) = 0;
+  /// Blocks until all lanes are idle.
+  virtual void synchronize() = 0;
+
+  /// Records the kernels that `work` queues, without running them. Null if that cannot be done.
+  virtual std::unique_ptr<Recording> capture(llvm::function_ref<void()> work) = 0;
+  /// Runs `work` and returns how long its kernels took, leaving out the time to launch them.
+  virtual Seconds measure(llvm::function_ref<void()> work) = 0;
+  /// Runs `work` and tells whether it waited for the device.
+  virtual bool waitsForDevice(llvm::function_ref<void()> work) = 0;
+
+  /// Whether freed ranges should be overwritten, so that a wrong plan gives a wrong result.
+  virtual bool wantsPoison() const { return false; }
+};
+
+/// An arena in host memory, with a thread for each lane but compute. With MEMOPT_STRESS=1 in the environment
+/// it poisons freed ranges and delays its lanes at random.
+std::unique_ptr<Device> makeCpuDevice();
+
+/// False in a build without CUDA.
+bool cudaAvailable();
+
+/// The current CUDA device. Throws `Failure` if there is none.
+std::unique_ptr<Device> makeCudaDevice();
+
+} // namespace memopt::runtime

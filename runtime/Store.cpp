@@ -1,0 +1,278 @@
+#include "runtime/Store.h"
+
+#include "runtime/Operators.h"
+#include "runtime/Tensors.h"
+#include "support/Parallel.h"
+
+#include <ATen/ops/empty_strided.h>
+#include <llvm/ADT/STLExtras.h>
+
+#include <cstring>
+#include <set>
+
+namespace memopt::runtime {
+namespace {
+
+using ir::Role;
+
+bool hasMaster(std::optional<WeightFormat> format) { return format && elementSizes(*format).master > 0; }
+
+void copyBytes(void *to, const void *from, Bytes size) {
+  parallelFor(size.count, 1 << 20, [&](int64_t begin, int64_t end) {
+    std::memcpy(static_cast<std::byte *>(to) + begin, static_cast<const std::byte *>(from) + begin,
+                end - begin);
+  });
+}
+
+at::Tensor blankLike(const StateTensor &tensor) {
+  const ir::Operand &view = tensor.view;
+  return at::empty_strided({view.sizes.data(), view.sizes.size()}, {view.strides.data(), view.strides.size()},
+                           tensor.originalType);
+}
+
+/// The first value, on the host and laid out as the view is.
+at::Tensor denseSource(const StateTensor &tensor) {
+  const bool ready = tensor.source.is_cpu() && tensor.source.is_non_overlapping_and_dense();
+  return ready ? tensor.source : blankLike(tensor).copy_(tensor.source);
+}
+
+bool isRoundedAndFrozen(const StateTensor &tensor) {
+  return !tensor.format && scalarType(tensor.view.dtype) != tensor.originalType;
+}
+
+void writeWorkingCopy(const StateTensor &tensor, std::byte *to) {
+  const at::Tensor source = denseSource(tensor);
+  if (scalarType(tensor.view.dtype) == tensor.originalType) {
+    copyBytes(to, source.const_data_ptr(), extent(tensor.view));
+  } else {
+    const WeightFormat format =
+        tensor.view.dtype == ir::DType::BF16 ? WeightFormat::SplitBF16 : WeightFormat::MasterF16;
+    optimizer::narrow(format, source.numel(), source.const_data_ptr<float>(), to, nullptr);
+  }
+  tensor.releaseSource(source);
+}
+
+} // namespace
+
+bool Store::holds(Role role) {
+  return role == Role::Parameter || role == Role::Gradient || role == Role::OptimizerState ||
+         role == Role::ModuleBuffer || role == Role::Constant;
+}
+
+void Store::resizeArena(Bytes size) {
+  for (auto &[key, entry] : entries)
+    if (entry.buffer.resident)
+      moveToHost(entry);
+  arenaMemory.reset();
+  arenaBytes = {};
+  arenaMemory = backend->allocateArena(std::max(size, kAlignment));
+  arenaBytes = size;
+}
+
+void Store::add(StateTensor tensor) {
+  const Key key{tensor.role, tensor.name};
+  const auto [added, isNew] = tensors.try_emplace(key, std::move(tensor));
+  const StateTensor &kept = added->second;
+  if (isNew && kept.role != Role::Parameter)
+    declare({extent(kept.view), kept.role, kept.name},
+            [&kept](std::byte *to) { writeWorkingCopy(kept, to); });
+}
+
+void Store::setLayout(passes::ChunkLayout layout) {
+  chunks = std::move(layout);
+  for (const passes::Chunk &chunk : chunks.chunks) {
+    declare({chunk.size, Role::Parameter, chunk.name, chunk.format},
+            [this, &chunk](std::byte *to) { writeWeights(chunk, to); });
+    for (size_t slice = 0; slice < chunk.slices.size(); ++slice)
+      declare({chunk.slices[slice], Role::OptimizerState, chunk.sliceName(slice)},
+              [this, &chunk, slice](std::byte *to) { writeMasters(chunk, slice, to); });
+  }
+}
+
+void Store::declare(ir::Buffer buffer, std::function<void(std::byte *)> initialise) {
+  buffer.resident.reset();
+  const Key key{buffer.role, buffer.name};
+  entries.try_emplace(key, Entry{std::move(buffer), nullptr, std::move(initialise)});
+}
+
+Store::Entry &Store::entryFor(const ir::Buffer &buffer) {
+  if (buffer.role == Role::Gradient)
+    declare(buffer, [](std::byte *) {});
+  return entries.at({buffer.role, buffer.name});
+}
+
+void Store::writeWeights(const passes::Chunk &chunk, std::byte *weights) const {
+  for (const passes::ChunkMember &member : chunk.members)
+    writeWorkingCopy(tensors.at({Role::Parameter, member.name}), weights + member.offset.count);
+}
+
+void Store::writeMasters(const passes::Chunk &chunk, size_t slice, std::byte *state) const {
+  if (!hasMaster(chunk.format))
+    return;
+  for (const passes::ChunkMember &member : chunk.members) {
+    const StateTensor &tensor = tensors.at({Role::Parameter, member.name});
+    const at::Tensor source = denseSource(tensor);
+    for (const passes::Piece &piece : member.pieces) {
+      if (static_cast<size_t>(piece.slice) != slice)
+        continue;
+      // The weights go where the first moment will be, which is then zeroed again.
+      std::byte *unwanted = state + piece.firstMoment.count;
+      optimizer::narrow(*chunk.format, piece.count, source.const_data_ptr<float>() + piece.first, unwanted,
+                        state + piece.master.count);
+      parallelFor(piece.count * elementSizes(*chunk.format).weight, 1 << 20,
+                  [unwanted](int64_t begin, int64_t end) { std::memset(unwanted + begin, 0, end - begin); });
+    }
+    tensor.releaseSource(source);
+  }
+}
+
+Bytes Store::hostBytesBeside(const ir::Graph &plan) const {
+  std::set<Key> planned;
+  for (const ir::Buffer &buffer : plan.buffers)
+    planned.emplace(buffer.role, buffer.name);
+  Bytes unplanned, largest;
+  for (const auto &[key, entry] : entries) {
+    largest = std::max(largest, entry.buffer.size);
+    if (!planned.contains(key))
+      unplanned += entry.buffer.size;
+  }
+  return unplanned + largest; // A resident is loaded and read through a block of its size.
+}
+
+void Store::transfer(Direction direction, const Entry &entry, std::byte *host) {
+  std::byte *onDevice = arena() + entry.buffer.resident->count;
+  if (direction == Direction::ToDevice)
+    backend->copy(Lane::Compute, direction, onDevice, host, entry.buffer.size);
+  else
+    backend->copy(Lane::Compute, direction, host, onDevice, entry.buffer.size);
+  backend->synchronize();
+}
+
+void Store::moveToHost(Entry &entry) {
+  if (entry.host)
+    return;
+  entry.host = backend->allocateHost(entry.buffer.size);
+  if (entry.initialise)
+    std::exchange(entry.initialise, nullptr)(entry.host.get());
+  else
+    transfer(Direction::ToHost, entry, entry.host.get());
+  entry.buffer.resident.reset();
+}
+
+void Store::moveToDevice(Entry &entry, Bytes offset) {
+  entry.buffer.resident = offset;
+  if (entry.host)
+    return transfer(Direction::ToDevice, entry, std::exchange(entry.host, nullptr).get());
+  if (stagingBytes < entry.buffer.size) {
+    staging.reset();
+    staging = backend->allocateHost(stagingBytes = entry.buffer.size);
+  }
+  parallelFor(entry.buffer.size.count, 1 << 20,
+              [this](int64_t begin, int64_t end) { std::memset(staging.get() + begin, 0, end - begin); });
+  std::exchange(entry.initialise, nullptr)(staging.get());
+  transfer(Direction::ToDevice, entry, staging.get());
+}
+
+void Store::arrange(llvm::ArrayRef<ir::Buffer> buffers) {
+  const PlainDispatch plain;
+  std::map<const Entry *, Bytes> wanted;
+  for (const ir::Buffer &buffer : buffers)
+    if (buffer.resident)
+      wanted[&entryFor(buffer)] = *buffer.resident;
+  for (auto &[key, entry] : entries)
+    if (entry.buffer.resident && (!wanted.contains(&entry) || wanted[&entry] != *entry.buffer.resident))
+      moveToHost(entry);
+  for (auto &[key, entry] : entries)
+    if (wanted.contains(&entry) && !entry.buffer.resident)
+      moveToDevice(entry, wanted[&entry]);
+  staging.reset();
+  stagingBytes = {};
+  for (auto &[key, entry] : entries)
+    if (!wanted.contains(&entry))
+      moveToHost(entry);
+  for (auto &[key, tensor] : tensors)
+    if (!isRoundedAndFrozen(tensor))
+      tensor.source.reset();
+}
+
+std::vector<ir::Buffer> Store::residents() const {
+  std::vector<ir::Buffer> found;
+  for (const auto &[key, entry] : entries)
+    if (entry.buffer.resident)
+      found.push_back(entry.buffer);
+  return found;
+}
+
+Memory Store::hostCopy(const ir::Buffer &buffer) {
+  Entry &entry = entryFor(buffer);
+  assert(!entry.buffer.resident);
+  moveToHost(entry);
+  return entry.host;
+}
+
+Memory Store::spillSpace(Bytes size) {
+  if (size > spillBytes) {
+    spill.reset();
+    spill = backend->allocateHost(spillBytes = size);
+  }
+  return spill;
+}
+
+Memory Store::contents(const Key &key) {
+  const Entry &entry = entries.at(key);
+  if (entry.host)
+    return entry.host;
+  Memory copy = backend->allocateHost(entry.buffer.size);
+  transfer(Direction::ToHost, entry, copy.get());
+  return copy;
+}
+
+void Store::readChunk(const passes::Chunk &chunk, std::map<std::string, at::Tensor> &values) {
+  const Memory weights = contents({Role::Parameter, chunk.name});
+  std::pair<int32_t, Memory> slice{-1, nullptr};
+  for (const passes::ChunkMember &member : chunk.members) {
+    const StateTensor &tensor = tensors.at({Role::Parameter, member.name});
+    const at::Tensor &value = values[member.name] = blankLike(tensor);
+    const std::byte *weight = weights.get() + member.offset.count;
+    if (isRoundedAndFrozen(tensor)) {
+      value.copy_(tensor.source);
+      tensor.releaseSource(tensor.source);
+    } else if (!hasMaster(chunk.format)) {
+      copyBytes(value.mutable_data_ptr(), weight, member.size);
+    } else {
+      for (const passes::Piece &piece : member.pieces) {
+        if (slice.first != piece.slice)
+          slice = {piece.slice, contents({Role::OptimizerState, chunk.sliceName(piece.slice)})};
+        optimizer::widen(
+            *chunk.format, piece.count, weight + piece.first * elementSizes(*chunk.format).weight,
+            slice.second.get() + piece.master.count, value.mutable_data_ptr<float>() + piece.first);
+      }
+    }
+  }
+}
+
+std::map<std::string, at::Tensor> Store::read(bool consume) {
+  const PlainDispatch plain;
+  if (consume) {
+    spill.reset();
+    std::erase_if(entries, [](const auto &entry) { return entry.first.first == Role::Gradient; });
+  }
+  std::map<std::string, at::Tensor> values;
+  for (const passes::Chunk &chunk : chunks.chunks) {
+    readChunk(chunk, values);
+    if (!consume)
+      continue;
+    entries.erase({Role::Parameter, chunk.name});
+    for (size_t slice = 0; slice < chunk.slices.size(); ++slice)
+      entries.erase({Role::OptimizerState, chunk.sliceName(slice)});
+  }
+  for (const auto &[key, tensor] : tensors) {
+    if (tensor.role != Role::ModuleBuffer)
+      continue;
+    const at::Tensor &value = values[tensor.name] = blankLike(tensor);
+    copyBytes(value.mutable_data_ptr(), contents(key).get(), extent(tensor.view));
+  }
+  return values;
+}
+
+} // namespace memopt::runtime

@@ -1,0 +1,88 @@
+/// \file
+/// A model's state, which outlives its plans: the arena, and the home of every weight, gradient, optimizer
+/// moment, module buffer and constant. Every method expects idle lanes and leaves them idle.
+#pragma once
+
+#include "passes/Chunking.h"
+#include "runtime/Device.h"
+
+#include <ATen/core/Tensor.h>
+#include <llvm/ADT/ArrayRef.h>
+
+namespace memopt::runtime {
+
+/// A parameter, module buffer or constant as the user gave it.
+struct StateTensor {
+  std::string name;
+  ir::Role role = ir::Role::Parameter;
+  std::optional<WeightFormat> format; ///< Set if it is trained.
+  ir::Operand view;                   ///< How the model sees it: dense, and in its working type.
+  c10::ScalarType originalType = c10::kFloat;
+  /// Its first value. Dropped once the store has a copy, unless only the rounded copy of a frozen weight.
+  at::Tensor source;
+  /// Called after each read of the source, so that a mapped file need not stay in memory.
+  void (*releaseSource)(const at::TensorBase &) = [](const at::TensorBase &) {};
+};
+
+class Store {
+public:
+  explicit Store(std::unique_ptr<Device> device) : backend(std::move(device)) {}
+
+  static bool holds(ir::Role role);
+
+  Device &device() const { return *backend; }
+  std::byte *arena() const { return arenaMemory.get(); }
+  Bytes arenaSize() const { return arenaBytes; }
+
+  /// Replaces the arena; residents move to the host.
+  void resizeArena(Bytes size);
+
+  /// Registers a tensor, copying nothing yet. One that is known by role and name is ignored.
+  void add(StateTensor tensor);
+  void setLayout(passes::ChunkLayout layout);
+  const passes::ChunkLayout &layout() const { return chunks; }
+
+  /// Host memory that the registered state needs beyond what `plan` itself keeps there.
+  Bytes hostBytesBeside(const ir::Graph &plan) const;
+
+  /// Makes exactly the resident ones of `buffers` resident, and gives all other state its home on the host.
+  void arrange(llvm::ArrayRef<ir::Buffer> buffers);
+  std::vector<ir::Buffer> residents() const;
+
+  /// The home of a buffer that is not resident.
+  Memory hostCopy(const ir::Buffer &buffer);
+
+  /// Host memory for what one run offloads. Plans share it, since one runs at a time.
+  Memory spillSpace(Bytes size);
+
+  /// Host copies of the parameters and module buffers in their original types, by name. With `consume`, each
+  /// chunk's state is freed as it is read, and the store is of no further use.
+  std::map<std::string, at::Tensor> read(bool consume);
+
+private:
+  struct Entry {
+    ir::Buffer buffer;                           ///< Resident if the data is in the arena.
+    Memory host;                                 ///< Set if the data is on the host.
+    std::function<void(std::byte *)> initialise; ///< Set until it has data anywhere.
+  };
+  using Key = std::pair<ir::Role, std::string>;
+
+  Entry &entryFor(const ir::Buffer &buffer);
+  void declare(ir::Buffer buffer, std::function<void(std::byte *)> initialise);
+  void writeWeights(const passes::Chunk &chunk, std::byte *weights) const;
+  void writeMasters(const passes::Chunk &chunk, size_t slice, std::byte *state) const;
+  void moveToHost(Entry &entry);
+  void moveToDevice(Entry &entry, Bytes offset);
+  Memory contents(const Key &key);
+  void readChunk(const passes::Chunk &chunk, std::map<std::string, at::Tensor> &values);
+  void transfer(Direction direction, const Entry &entry, std::byte *host);
+
+  std::unique_ptr<Device> backend;
+  Memory arenaMemory, spill, staging;
+  Bytes arenaBytes, spillBytes, stagingBytes;
+  passes::ChunkLayout chunks;
+  std::map<Key, StateTensor> tensors;
+  std::map<Key, Entry> entries;
+};
+
+} // namespace memopt::runtime

@@ -1,0 +1,43 @@
+/// \file
+/// Between the IR's views and LibTorch's tensors.
+#pragma once
+
+#include "ir/Graph.h"
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+#include <llvm/ADT/STLFunctionalExtras.h>
+
+namespace memopt::runtime {
+
+c10::ScalarType scalarType(ir::DType dtype);
+
+/// Throws `Failure` for a type that the IR does not have.
+ir::DType dtypeOf(c10::ScalarType type);
+
+/// The type and geometry of `tensor`, as a read of `buffer`.
+ir::Operand viewOf(const at::TensorBase &tensor, ir::BufferId buffer = 0);
+
+/// The same for a copy of `tensor` with no gaps or overlaps, in the same order of dimensions if it had none.
+ir::Operand denseViewOf(const at::TensorBase &tensor, ir::BufferId buffer = 0);
+
+/// The bytes from the start of a view's buffer to the end of its last element.
+Bytes extent(const ir::Operand &view);
+
+/// A storage that owns nothing and cannot grow.
+c10::Storage borrowStorage(void *address, Bytes size, c10::Device device);
+
+/// These two make a tensor without passing the dispatcher.
+at::Tensor tensorOn(c10::Storage storage, const ir::Operand &view);
+at::Tensor tensorAt(void *buffer, const ir::Operand &view, c10::Device device);
+
+/// A copy of `value` with each tensor in its tuples, lists and dicts replaced, undefined ones included.
+c10::IValue mapTensors(const c10::IValue &value, llvm::function_ref<at::Tensor(const at::Tensor &)> replace);
+
+/// The tensors that `mapTensors` would meet, in the same order.
+std::vector<at::Tensor> tensorsIn(c10::ArrayRef<c10::IValue> values);
+
+/// What a user should read of an exception: its cause, without LibTorch's stack or TorchScript's traceback.
+std::string causeOf(const std::exception &error);
+
+} // namespace memopt::runtime
