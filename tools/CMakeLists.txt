@@ -6,7 +6,6 @@ memopt_sources(sources)
 list(FILTER sources EXCLUDE REGEX "/Size\\.cpp$")
 add_executable(mem-opt ${sources})
 target_compile_definitions(mem-opt PRIVATE MEMOPT_VERSION="${PROJECT_VERSION}")
-target_include_directories(mem-opt PRIVATE ${PROJECT_SOURCE_DIR}/api/include)
 target_link_libraries(mem-opt PRIVATE memopt memopt_passes memopt_size torch CLI11::CLI11
                                       nlohmann_json::nlohmann_json)
 memopt_glue(mem-opt)
