@@ -2,7 +2,10 @@
 
 #include "ir/Limits.h"
 
+#include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringSet.h>
+
+#include <utility>
 
 namespace memopt::passes {
 namespace {
@@ -73,18 +76,51 @@ llvm::Error failure(const llvm::Twine &place, const llvm::Twine &problem) {
   return llvm::make_error<llvm::StringError>(place + ": error: " + problem, llvm::inconvertibleErrorCode());
 }
 
+llvm::Error failure(llvm::StringRef fileName, const Node &node, const char *problem) {
+  const auto [line, column] = node.location;
+  return line > 0 ? failure(fileName + ":" + llvm::Twine(line) + ":" + llvm::Twine(column), problem)
+                  : failure(fileName, problem);
+}
+
+/// `owners` holds, per buffer of gradients or state, the chunk whose updates use it.
+bool isUsualUpdate(const Graph &graph, const Node &update, std::vector<std::optional<BufferId>> &owners) {
+  const BufferId chunk = update.operands.front().buffer;
+  return graph.buffers[chunk].role == Role::Parameter &&
+         llvm::all_of(update.operands, [&](const Operand &operand) {
+           const Role role = graph.buffers[operand.buffer].role;
+           if (role == Role::Input || role == Role::Output)
+             return operand.access == Access::Read;
+           if (std::exchange(owners[operand.buffer], chunk).value_or(chunk) != chunk)
+             return false;
+           if (role == Role::Gradient)
+             return operand.access == Access::Read;
+           return (operand.buffer == chunk || role == Role::OptimizerState) &&
+                  operand.access == Access::Write;
+         });
+}
+
 } // namespace
 
 llvm::Error checkChunkable(const Graph &graph, std::optional<Bytes> chunkSize, llvm::StringRef fileName) {
   std::vector<bool> hasGradient(graph.buffers.size());
   for (const Node &node : graph.nodes)
-    if (const char *problem = callProblem(graph, node, hasGradient)) {
-      const auto [line, column] = node.location;
-      return line > 0 ? failure(fileName + ":" + llvm::Twine(line) + ":" + llvm::Twine(column), problem)
-                      : failure(fileName, problem);
-    }
+    if (const char *problem = callProblem(graph, node, hasGradient))
+      return failure(fileName, node, problem);
   if (const std::optional<std::string> problem = parameterProblem(graph, chunkSize))
     return failure(fileName, *problem);
+  return llvm::Error::success();
+}
+
+llvm::Error checkChunked(const Graph &graph, llvm::StringRef fileName) {
+  std::vector<std::optional<BufferId>> owners(graph.buffers.size());
+  for (const Node &node : graph.nodes) {
+    if (node.op == builtin::kGradient)
+      return failure(fileName, node, "planning needs a chunked graph\nhint: run 'chunk' first");
+    if (node.op == builtin::kUpdate && !isUsualUpdate(graph, node, owners))
+      return failure(fileName, node,
+                     "planning needs a chunked graph, in which an update writes one parameter and its own "
+                     "optimizer state, and reads only its own gradient, inputs and outputs");
+  }
   return llvm::Error::success();
 }
 

@@ -48,12 +48,7 @@ struct Job {
 
   /// Puts the file's name before the error of a pass that knows none.
   Error locate(Error cause) const {
-    if (!cause)
-      return Error::success();
-    const std::string text = llvm::toString(std::move(cause));
-    llvm::StringRef message = text;
-    message.consume_front("error: ");
-    return error(message);
+    return cause ? error(llvm::toString(std::move(cause))) : Error::success();
   }
 };
 
@@ -75,8 +70,8 @@ Error runPlan(Job &job) {
   const PipelineOptions &options = job.options;
   if (!options.budget)
     return job.error("pass 'plan' needs a budget\nhint: give --budget");
-  if (llvm::any_of(job.graph.nodes, [](const Node &node) { return node.op == builtin::kGradient; }))
-    return job.error("pass 'plan' needs a chunked graph\nhint: run 'chunk' first");
+  if (Error error = checkChunked(job.graph, job.fileName))
+    return error;
   llvm::Expected<Graph> planned = plan(job.graph, {.budget = *options.budget,
                                                    .machine = options.machine,
                                                    .overlap = options.overlap,
@@ -131,7 +126,7 @@ llvm::Expected<std::vector<const Pass *>> findPasses(llvm::ArrayRef<std::string>
   for (const std::string &name : names) {
     const Pass *pass = llvm::find_if(kPasses, [&](const Pass &candidate) { return candidate.name == name; });
     if (pass == std::end(kPasses))
-      return failure("error: there is no pass '" + name + "'\nhint: the passes are " +
+      return failure("there is no pass '" + name + "'\nhint: the passes are " +
                      llvm::join(llvm::make_first_range(passDescriptions()), ", "));
     passes.push_back(pass);
   }
@@ -167,7 +162,7 @@ Error runPass(const Pass &pass, Job &job) {
 llvm::Expected<std::string> runPipeline(llvm::StringRef text, llvm::StringRef fileName,
                                         llvm::ArrayRef<std::string> passes, const PipelineOptions &options) {
   if (options.accumulate < 1)
-    return failure("error: --accumulate must be at least 1");
+    return failure("--accumulate must be at least 1");
   llvm::Expected<std::vector<const Pass *>> pipeline = findPasses(passes);
   if (!pipeline)
     return pipeline.takeError();

@@ -20,8 +20,8 @@ struct PipelineOptions {
   solver::Machine machine;
 };
 
-/// Parses `text`, runs `passes` in order and prints the result. An error is ready to show as it is: its first
-/// line holds "error: ", after a place in the file where there is one.
+/// Parses `text`, runs `passes` in order and prints the result. An error about the graph reads
+/// "FILE[:LINE:COLUMN]: error: ..."; one about the other arguments has no such prefix.
 llvm::Expected<std::string> runPipeline(llvm::StringRef text, llvm::StringRef fileName,
                                         llvm::ArrayRef<std::string> passes, const PipelineOptions &options);
 

@@ -1,0 +1,1 @@
+memopt_test(passes_tests memopt_passes)
