@@ -3,6 +3,7 @@
 #include "tools/Commands.h"
 
 #include <CLI/CLI.hpp>
+#include <llvm/ADT/StringExtras.h>
 
 #include <cmath>
 
@@ -166,6 +167,7 @@ void addCommands(CLI::App &app, Arguments &a) {
   addModelFlags(optimize, a);
   addFile(optimize, "-o,--output", a.output, "Save the module with its plan");
   addFile(optimize, "--emit-ir", a.emitIr, "Write the plan as .mir text");
+  addFile(optimize, "--emit-logical-ir", a.emitLogicalIr, "Write the graph that the solver starts from");
   optimize.add_flag("--infer", a.infer, "Plan the forward pass alone, for `run`");
   optimize.add_flag("--sweep", a.sweep, "Predict the step time across budgets");
   addTrainingFlags(optimize, a);
@@ -219,6 +221,18 @@ bool namesGraph(llvm::ArrayRef<std::string> words, CLI::App &commands) {
          });
 }
 
+/// The shell splits an unquoted `--budget 16 GiB` in two.
+void rejoinUnits(std::vector<std::string> &words) {
+  for (size_t i = 0; i + 2 < words.size(); ++i) {
+    bool takesSize = words[i].ends_with("-budget") || words[i] == "--capacity" || words[i] == "--chunk-size";
+    if (takesSize && !llvm::errorToBool(parseSize(words[i + 1] + words[i + 2]).takeError()) &&
+        llvm::none_of(words[i + 2], llvm::isDigit)) {
+      words[i + 1] += words[i + 2];
+      words.erase(words.begin() + static_cast<std::ptrdiff_t>(i) + 2);
+    }
+  }
+}
+
 /// Names the likeliest mistake. CLI11 reports a missing flag first, even when a misspelt one caused that.
 UsageError explain(const CLI::ParseError &error, CLI::App &app) {
   std::vector<CLI::App *> chosen = app.get_subcommands();
@@ -256,8 +270,9 @@ std::optional<Arguments> parseArguments(int argc, char **argv) {
   CLI::App &app = namesGraph(words, commands) ? graph : commands;
   if (&app == &graph)
     addPassFlags(graph, arguments);
+  rejoinUnits(words);
   try {
-    app.parse(argc, argv);
+    app.parse(std::vector(words.rbegin(), words.rend())); // CLI11 takes words from the back.
   } catch (const CLI::Success &request) {
     app.exit(request);
     return std::nullopt;

@@ -16,7 +16,7 @@ enum class Command : uint8_t { Demo, Optimize, Train, Run, Pack, Passes, Machine
 struct Arguments {
   Command command = Command::Demo;
   std::string file; ///< The model, the CSV file or the graph.
-  std::string inputs, output, emitIr, timeline, machine;
+  std::string inputs, output, emitIr, emitLogicalIr, timeline, machine;
 
   std::optional<Size> budget, hostBudget;
   std::string device, amp, solver, recompute;

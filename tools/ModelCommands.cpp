@@ -266,6 +266,8 @@ Json optimizeOnly(const Arguments &arguments) {
   Json result = describe(model, arguments.sweep ? sweep(model) : Json::object(), arguments);
   if (!arguments.emitIr.empty())
     writeFile(arguments.emitIr, model.ir());
+  if (!arguments.emitLogicalIr.empty())
+    writeFile(arguments.emitLogicalIr, model.logicalIr());
   if (!arguments.output.empty()) {
     std::string stored = model.storedPlan();
     // The saved module can still be trained, so it keeps the modes that it came with.
@@ -331,7 +333,8 @@ Json dispatch(const Arguments &arguments) {
 } // namespace
 
 Json runModelCommand(const Arguments &arguments) try {
-  std::vector<std::string> written{arguments.output, arguments.emitIr, arguments.timeline};
+  std::vector<std::string> written{arguments.output, arguments.emitIr, arguments.emitLogicalIr,
+                                   arguments.timeline};
   std::erase(written, "");
   for (const std::string &path : written)
     checkWritable(path);

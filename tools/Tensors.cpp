@@ -21,7 +21,7 @@ constexpr int64_t kIgnoredClass = -100;
 
 Error wrongTarget(const Tensor &result, const Tensor &target, const char *rule) {
   return Error(c10::str("--loss cannot compare a result of shape ", result.sizes(), " with a ",
-                        target.scalar_type(), " target of shape ", target.sizes(), "\nhint: ", rule));
+                        target.scalar_type(), " target of shape ", target.sizes(), "; ", rule));
 }
 
 bool indexesClassesIn(const Tensor &scores, int64_t dim, const Tensor &target) {
@@ -130,7 +130,7 @@ Loss namedLoss(const std::string &name) {
     if (!result.defined() || !result.is_floating_point())
       throw Error("--loss needs a floating-point tensor as the model's first result");
     if (result.dim() == 0)
-      throw Error("the model's first result is already a scalar\nhint: if it is the loss, leave out --loss");
+      throw Error("the model's first result is already a scalar; if it is the loss, leave out --loss");
     return criterion(name, result, targets.back().toTensor());
   };
 }
