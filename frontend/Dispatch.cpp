@@ -5,6 +5,8 @@
 #include "support/Failure.h"
 
 #include <ATen/autocast_mode.h>
+#include <ATen/ops/_slow_conv2d_backward.h>
+#include <ATen/ops/convolution_backward.h>
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <torch/library.h>
@@ -48,6 +50,23 @@ void castTracedConvolution(const c10::OperatorHandle &op, torch::jit::Stack *sta
   op.callBoxed(stack);
 }
 
+/// oneDNN's backward keeps several copies of the weights for each thread. Where the weights outweigh the
+/// activations, ATen's own kernel does the same work in a small fraction of that memory.
+std::tuple<at::Tensor, at::Tensor, at::Tensor>
+leanConvolutionBackward(const at::Tensor &gradient, const at::Tensor &input, const at::Tensor &weight,
+                        at::OptionalIntArrayRef biasSizes, at::IntArrayRef stride, at::IntArrayRef padding,
+                        at::IntArrayRef dilation, bool transposed, at::IntArrayRef outputPadding,
+                        int64_t groups, std::array<bool, 3> wanted) {
+  const c10::impl::ExcludeDispatchKeyGuard below(kRewriteKey);
+  const bool plain = weight.dim() == 4 && !transposed && groups == 1 && stride.size() == 2 &&
+                     padding.size() == 2 && c10::multiply_integers(dilation) == 1;
+  if (plain && weight.is_cpu() && !recorder().exact && weight.numel() > input.numel() + gradient.numel())
+    return at::_slow_conv2d_backward(gradient, input, weight, weight.sizes().slice(2), stride, padding,
+                                     wanted);
+  return at::convolution_backward(gradient, input, weight, biasSizes, stride, padding, dilation, transposed,
+                                  outputPadding, groups, wanted);
+}
+
 /// Never destroyed, so that the dispatcher is not touched while the process ends.
 torch::Library &library(const char *space, c10::DispatchKey key) {
   return *new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
@@ -63,7 +82,8 @@ void registerWithDispatcher() {
     library("aten", kRewriteKey)
         .impl("scaled_dot_product_attention", TORCH_FN(attention))
         .impl("embedding", TORCH_FN(denseEmbedding))
-        .impl("_convolution", torch::CppFunction::makeFromBoxedFunction<&castTracedConvolution>());
+        .impl("_convolution", torch::CppFunction::makeFromBoxedFunction<&castTracedConvolution>())
+        .impl("convolution_backward", TORCH_FN(leanConvolutionBackward));
   });
 }
 

@@ -10,7 +10,6 @@ from tool import AMPLE, FAILED, MEM_OPT, on_cpu
 OTHERS = [
     "attention",
     "baked_device",
-    "batchnorm_modes",
     "channels_last",
     "dict_output",
     "gpt2_plain",
@@ -29,6 +28,7 @@ OTHERS = [
 
 # With what the message must say.
 REFUSED = {
+    "batchnorm_modes": "depend|value",
     "data_branch": "depend|value",
     "item_scalar": "depend|value",
     "moe_routing": "depend|value",
