@@ -107,6 +107,8 @@ public:
     const auto [first, isNew] = idLines.try_emplace(row.cells[columns.lookup("id")], row.line);
     if (!isNew)
       return fail(row, "id '{0}' is already used on line {1}", first->first(), first->second);
+    if (blocks.size() > 1 && block.size == total && first->first().equals_insensitive("total"))
+      return fail(row, "this row is the sum of the others, not a buffer\nhint: remove it");
     total += block.size;
     blocks.push_back(block);
     return llvm::Error::success();

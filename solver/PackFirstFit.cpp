@@ -66,6 +66,8 @@ public:
     });
   }
 
+  int64_t rangesSeen = 0;
+
 private:
   struct Node {
     Ranges throughout; ///< Of the items filed here, which are live in all of this node's sections.
@@ -87,9 +89,12 @@ private:
     int64_t offset = 0;
     for (int64_t tried = -1; tried != offset;) {
       tried = offset;
+      rangesSeen += std::ssize(obstacles);
       for (llvm::ArrayRef<Range> &ranges : obstacles)
-        for (; !ranges.empty() && ranges.front().begin < offset + size; ranges = ranges.drop_front())
+        for (; !ranges.empty() && ranges.front().begin < offset + size; ranges = ranges.drop_front()) {
           offset = std::max(offset, ranges.front().end);
+          ++rangesSeen;
+        }
     }
     return offset;
   }
@@ -111,6 +116,8 @@ Layout fitFirst(const Problem &problem, const Order &order) {
     layout.offsets[index] = offset;
     layout.height = std::max(layout.height, offset + item.size);
   }
+  constexpr int64_t kWorkPerItem = 500, kWorkPerRange = 4;
+  layout.work = kWorkPerItem * std::ssize(order) + kWorkPerRange * occupancy.rangesSeen;
   return layout;
 }
 

@@ -22,13 +22,11 @@ struct Recipe {
 };
 
 constexpr std::array kRecipes{
-    Recipe{.method = fitFirst},
     Recipe{.method = fillSkyline, .sizeWeight = 0.01, .lengthWeight = 1},
-    Recipe{.method = fitFirst, .longShare = 0.25},
-    Recipe{.method = fitFirst, .longShare = 0.02},
+    Recipe{.method = fitFirst},
     Recipe{.method = fillSkyline, .lengthWeight = 1},
     Recipe{.method = fitFirst, .tightShare = 0.98},
-    Recipe{.method = fitFirst, .lengthWeight = 0.001},
+    Recipe{.method = fitFirst, .longShare = 0.25},
     Recipe{.method = fillSkyline, .lengthWeight = 0.01},
 };
 
@@ -67,11 +65,11 @@ double measureOverflow(const Problem &problem, const Layout &layout) {
 
 GreedyPacker::GreedyPacker(const Problem &problem) : problem(problem) { makePass(); }
 
-int64_t GreedyPacker::improve(int64_t goal, int64_t limit) {
-  int64_t made = 0;
-  for (; made < limit && layout.height > std::max(goal, problem.peak); ++made)
+int64_t GreedyPacker::improve(int64_t goal, int64_t allowance) {
+  const int64_t before = work;
+  while (work - before < allowance && layout.height > std::max(goal, problem.peak))
     makePass();
-  return made;
+  return work - before;
 }
 
 void GreedyPacker::makePass() {
@@ -84,6 +82,7 @@ void GreedyPacker::makePass() {
 
 void GreedyPacker::attempt(Method newMethod, Scores newScores) {
   Layout newLayout = newMethod(problem, orderByScore(newScores));
+  work += newLayout.work;
   const double newOverflow = measureOverflow(problem, newLayout);
   if (method && std::pair(newLayout.height, newOverflow) > std::pair(layout.height, overflow))
     return;

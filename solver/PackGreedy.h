@@ -12,8 +12,8 @@ public:
   /// Makes the first pass.
   explicit GreedyPacker(const Problem &problem);
 
-  /// Makes at most `limit` more passes, stopping once the height is within `goal`. Returns how many it made.
-  int64_t improve(int64_t goal, int64_t limit);
+  /// Makes more passes until the height is within `goal` or `allowance` is spent. Returns the work done.
+  int64_t improve(int64_t goal, int64_t allowance);
 
   const Layout &best() const { return layout; }
 
@@ -31,7 +31,7 @@ private:
   Scores scores;
   Layout layout;
   double overflow = 0;
-  int64_t passes = 0;
+  int64_t passes = 0, work = 0;
   std::mt19937 random;
 };
 

@@ -1,50 +1,56 @@
 #include "solver/PackPartial.h"
 
 #include <limits>
+#include <utility>
 
 namespace memopt::solver::packing {
 namespace {
 
-constexpr int64_t kUnreachable = std::numeric_limits<int64_t>::max();
+constexpr int64_t kPlaced = std::numeric_limits<int64_t>::max(), kUnreachable = kPlaced - 1;
 
 } // namespace
 
-PartialLayout::PartialLayout(const Problem &problem, int64_t capacity)
-    : problem(problem), capacity(capacity), liveIn(problem.sections()), overlapping(problem.items.size()),
-      ranks(problem.items.size()), witnesses(problem.sections()), sections(problem.sections() + 1),
-      items(problem.items.size()) {
-  for (int32_t item = 0; item < std::ssize(items); ++item) {
-    const auto [span, size] = problem.items[item];
-    for (const int32_t earlier : liveIn[span.lower]) {
-      overlapping[item].push_back(earlier);
-      overlapping[earlier].push_back(item);
-    }
-    for (int32_t section = span.lower; section < span.upper; ++section) {
-      liveIn[section].push_back(item);
-      witnesses[section] = item;
-      sections[section].load += size;
-      sections[section].entering += section > span.lower;
-    }
+PartialLayout::PartialLayout(const Problem &problem)
+    : problem(problem), liveIn(problem.sections()), ranks(problem.items.size()),
+      sections(problem.sections() + 1), minOffsets(problem.items.size()), offsets(problem.items.size()) {
+  std::vector<int32_t> live;
+  for (int32_t section = 0; section < problem.sections(); ++section) {
+    std::erase_if(live, [&](int32_t item) { return problem.items[item].span.upper <= section; });
+    const auto entering = static_cast<int32_t>(live.size());
+    for (const int32_t item : problem.startingIn({section, section + 1}))
+      live.push_back(item);
+    sections[section] = {.load = problem.loads[section], .entering = entering, .witness = live.back()};
+    liveIn[section] = live;
+    work += std::ssize(live);
   }
 }
 
+bool PartialLayout::isPlaced(int32_t item) const { return minOffsets[item] == kPlaced; }
+
+template <typename Visit> void PartialLayout::forEachOverlapping(Span span, Visit visit) {
+  const auto later = problem.startingIn({span.lower + 1, span.upper});
+  for (const int32_t item : liveIn[span.lower])
+    visit(item);
+  for (const int32_t item : later)
+    visit(item);
+  work += static_cast<int64_t>(liveIn[span.lower].size() + later.size());
+}
+
 void PartialLayout::restart(const Order &order) {
-  undoTo(0);
+  undoTo({});
   for (int32_t rank = 0; rank < std::ssize(order); ++rank)
     ranks[order[rank]] = rank;
 }
 
-Span PartialLayout::nextValley(int32_t section) {
-  for (Span flat{section, section}; flat.lower < problem.sections(); flat.lower = flat.upper) {
-    const SectionState &first = sections[flat.lower];
-    flat.upper = flat.lower + 1;
-    while (sections[flat.upper].entering && sections[flat.upper].floor == first.floor)
-      ++flat.upper;
-    workDone += flat.length();
-    if (first.load > 0 && lowerNeighbour(flat) > first.floor)
-      return flat;
-  }
-  return {};
+Span PartialLayout::stretchAround(int32_t section) {
+  const int64_t floor = sections[section].floor;
+  Span flat{section, section + 1};
+  while (sections[flat.lower].entering && sections[flat.lower - 1].floor == floor)
+    --flat.lower;
+  while (sections[flat.upper].entering && sections[flat.upper].floor == floor)
+    ++flat.upper;
+  work += flat.length();
+  return flat;
 }
 
 Span PartialLayout::surroundings(Span valley) const {
@@ -59,31 +65,22 @@ int64_t PartialLayout::lowerNeighbour(Span valley) const {
 }
 
 std::optional<Conflict> PartialLayout::place(int32_t item) {
-  const auto [span, size] = problem.items[item];
-  const int64_t top = items[item].floor + size;
-  set(items[item].placed, 1);
-  set(items[item].ready, 0);
-  for (int32_t section = span.lower; section < span.upper; ++section) {
-    SectionState &state = sections[section];
-    set(state.floor, top);
-    set(state.load, state.load - size);
-    set(state.entering, state.entering - (section > span.lower));
-  }
+  const Span span = problem.items[item].span;
+  const int64_t size = problem.items[item].size, top = minOffsets[item] + size;
+  offsets[item] = minOffsets[item];
+  steps.push_back({span, offsets[item], size});
+  setMinOffset(item, kPlaced);
+  setSections(span, top, -size);
 
   Span affected = span;
-  for (const int32_t other : overlapping[item]) {
-    ItemState &state = items[other];
-    if (state.placed || state.floor > top)
-      continue;
-    const bool mirrorsAnotherLayout = problem.items[other].span == span && ranks[other] < ranks[item];
-    set(state.floor, top);
-    set(state.ready, state.minOffset <= top && !mirrorsAnotherLayout);
-    if (state.minOffset < top) {
-      set(state.minOffset, top);
-      affected.include(problem.items[other].span);
-    }
-  }
-  workDone += span.length() + std::ssize(overlapping[item]);
+  forEachOverlapping(span, [&](int32_t other) {
+    if (minOffsets[other] > top)
+      return;
+    const Span otherSpan = problem.items[other].span;
+    const bool mirrorsAnotherLayout = otherSpan == span && ranks[other] < ranks[item];
+    setMinOffset(other, top + mirrorsAnotherLayout);
+    affected.include(otherSpan);
+  });
   return findOverfull(affected);
 }
 
@@ -91,64 +88,69 @@ std::optional<Conflict> PartialLayout::defer(int32_t item, Span valley) {
   const auto [span, size] = problem.items[item];
   // An identical item would only repeat what was tried with this one.
   for (const int32_t twin : problem.startingIn({span.lower, span.lower + 1}))
-    if (items[twin].ready && problem.items[twin].span == span && problem.items[twin].size == size)
+    if (isCandidate(twin, valley) && problem.items[twin].span == span && problem.items[twin].size == size)
       requireSupport(twin, valley);
   return findOverfull(span);
 }
 
 std::optional<Conflict> PartialLayout::raise(Span valley) {
-  const int64_t floor = lowerNeighbour(valley);
+  const int64_t oldFloor = sections[valley.lower].floor, floor = lowerNeighbour(valley);
   if (floor == kUnreachable)
     return Conflict{valley};
+  steps.push_back({valley, oldFloor, 0});
+  setSections(valley, floor, 0);
   for (const int32_t item : problem.startingIn(valley)) {
-    if (items[item].placed || problem.items[item].span.upper > valley.upper)
+    if (isPlaced(item) || problem.items[item].span.upper > valley.upper)
       continue;
     // The item could move down into the room given up, and that layout lies in another branch.
-    if (items[item].floor + problem.items[item].size <= floor)
+    if (oldFloor + problem.items[item].size <= floor)
       return Conflict{surroundings(valley)};
-    set(items[item].floor, floor);
     requireSupport(item, valley);
   }
-  for (int32_t section = valley.lower; section < valley.upper; ++section)
-    set(sections[section].floor, floor);
   return findOverfull(valley);
+}
+
+void PartialLayout::forgive(Span span) {
+  forEachOverlapping(span, [&](int32_t item) {
+    if (isPlaced(item))
+      return;
+    const Span own = problem.items[item].span;
+    const llvm::ArrayRef<Section> below(&sections[own.lower], own.length());
+    const int64_t floor = std::ranges::max(below, {}, &Section::floor).floor;
+    work += own.length();
+    if (floor < minOffsets[item])
+      setMinOffset(item, floor);
+  });
 }
 
 /// `item` lies within `valley` and rests on an item yet to come, so it is no lower than the lowest such top.
 void PartialLayout::requireSupport(int32_t item, Span valley) {
   int64_t lowestTop = kUnreachable;
-  for (const int32_t other : overlapping[item]) {
-    if (items[other].placed)
-      continue;
+  forEachOverlapping(problem.items[item].span, [&](int32_t other) {
+    if (other == item || isPlaced(other))
+      return;
     // Higher floors further away are ignored, so that conflicts stay local.
     const auto [span, size] = problem.items[other];
-    int64_t offset = items[item].floor;
-    if (span.lower < valley.lower)
-      offset = std::max(offset, sections[valley.lower - 1].floor);
-    if (span.upper > valley.upper)
-      offset = std::max(offset, sections[valley.upper].floor);
+    const int64_t offset = std::max(sections[std::max(span.lower, valley.lower - 1)].floor,
+                                    sections[std::min(span.upper - 1, valley.upper)].floor);
     lowestTop = std::min(lowestTop, offset + size);
-  }
-  workDone += std::ssize(overlapping[item]);
-  set(items[item].ready, 0);
-  set(items[item].minOffset, std::max(items[item].minOffset, lowestTop));
+  });
+  setMinOffset(item, std::max(minOffsets[item], lowestTop));
 }
 
 /// A section's load is stacked on the lowest of its items, so one of them must be able to go low enough.
 std::optional<Conflict> PartialLayout::findOverfull(Span span) {
-  workDone += span.length();
-  for (int32_t section = span.lower; section < span.upper; ++section) {
-    const int64_t limit = capacity - sections[section].load;
-    const auto goesLowEnough = [&](int32_t item) {
-      ++workDone;
-      return !items[item].placed && items[item].minOffset <= limit;
-    };
-    if (sections[section].load == 0 || goesLowEnough(witnesses[section]))
+  work += span.length();
+  for (int32_t index = span.lower; index < span.upper; ++index) {
+    Section &section = sections[index];
+    const int64_t limit = capacity - section.load;
+    if (minOffsets[section.witness] <= limit || section.load == 0)
       continue;
-    const auto witness = std::ranges::find_if(liveIn[section], goesLowEnough);
-    if (witness == liveIn[section].end())
-      return Conflict{explainOverfull(section, limit), section};
-    witnesses[section] = *witness;
+    work += std::ssize(liveIn[index]);
+    // The lowest item is likely to serve longest.
+    section.witness = std::ranges::min(liveIn[index], {}, [&](int32_t item) { return minOffsets[item]; });
+    if (minOffsets[section.witness] > limit)
+      return Conflict{explainOverfull(index, limit), index};
   }
   return std::nullopt;
 }
@@ -160,13 +162,13 @@ Span PartialLayout::explainOverfull(int32_t section, int64_t limit) {
     --left;
   while (right < problem.sections() && sections[right].floor <= limit)
     ++right;
-  workDone += right - left + std::ssize(liveIn[section]);
+  work += right - left + std::ssize(liveIn[section]);
 
   Span cause{section, section + 1};
   bool eitherSideWillDo = false;
   for (const int32_t item : liveIn[section]) {
     const Span span = problem.items[item].span;
-    if (items[item].placed)
+    if (isPlaced(item))
       continue;
     if (span.contains(left) && span.contains(right))
       eitherSideWillDo = true;
@@ -184,23 +186,33 @@ Span PartialLayout::explainOverfull(int32_t section, int64_t limit) {
   return cause;
 }
 
-void PartialLayout::set(int64_t &field, int64_t value) {
-  trail.emplace_back(&field, field);
-  field = value;
-  ++workDone;
+void PartialLayout::setMinOffset(int32_t item, int64_t offset) {
+  oldBounds.emplace_back(item, std::exchange(minOffsets[item], offset));
+  work += 2;
 }
 
-void PartialLayout::undoTo(size_t mark) {
-  for (; trail.size() > mark; trail.pop_back())
-    *trail.back().first = trail.back().second;
+void PartialLayout::setSections(Span span, int64_t floor, int64_t addedLoad) {
+  const int32_t addedItems = (addedLoad > 0) - (addedLoad < 0);
+  for (int32_t section = span.lower; section < span.upper; ++section) {
+    sections[section].floor = floor;
+    sections[section].load += addedLoad;
+    sections[section].entering += addedItems;
+  }
+  sections[span.lower].entering -= addedItems;
+  work += span.length();
+}
+
+void PartialLayout::undoTo(Mark mark) {
+  for (; steps.size() > mark.steps; steps.pop_back())
+    setSections(steps.back().span, steps.back().floor, steps.back().size);
+  for (; oldBounds.size() > mark.bounds; oldBounds.pop_back())
+    minOffsets[oldBounds.back().first] = oldBounds.back().second;
 }
 
 Layout PartialLayout::finished() const {
-  Layout layout;
-  for (size_t item = 0; item < items.size(); ++item) {
-    layout.offsets.push_back(items[item].floor);
-    layout.height = std::max(layout.height, items[item].floor + problem.items[item].size);
-  }
+  Layout layout{.offsets = offsets};
+  for (size_t item = 0; item < offsets.size(); ++item)
+    layout.height = std::max(layout.height, offsets[item] + problem.items[item].size);
   return layout;
 }
 

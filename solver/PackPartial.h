@@ -5,8 +5,7 @@
 /// on the ground or on another item.
 ///
 /// Each section has a *floor*, below which nothing more is placed. A *valley* is a flat stretch of floor
-/// whose neighbours are higher. An item is *ready* if it may still be placed on the highest floor of its
-/// span.
+/// whose neighbours are higher. Its *candidates* are the items within it that may still lie on its floor.
 #pragma once
 
 #include "solver/PackProblem.h"
@@ -23,16 +22,20 @@ struct Conflict {
 
 class PartialLayout {
 public:
-  PartialLayout(const Problem &problem, int64_t capacity);
+  explicit PartialLayout(const Problem &problem);
 
-  /// Takes every item out again. Of two items with one span that touch, the earlier in `order` will be below.
+  /// Takes all items out again. Of two items with one span that touch, the earlier in `order` will be below.
   void restart(const Order &order);
   int32_t rank(int32_t item) const { return ranks[item]; }
 
-  /// The first valley at or after `section` that has items left to place; empty if there is none.
-  Span nextValley(int32_t section);
+  /// The longest flat stretch around `section` that remaining items hold together.
+  Span stretchAround(int32_t section);
+  bool isValley(Span stretch) const {
+    return sections[stretch.lower].load > 0 && lowerNeighbour(stretch) > sections[stretch.lower].floor;
+  }
+  /// For an item that starts in `valley`.
   bool isCandidate(int32_t item, Span valley) const {
-    return items[item].ready && problem.items[item].span.upper <= valley.upper;
+    return minOffsets[item] == sections[valley.lower].floor && problem.items[item].span.upper <= valley.upper;
   }
   bool hasSlack(int32_t section) const { return sections[section].floor + sections[section].load < capacity; }
 
@@ -46,43 +49,54 @@ public:
   /// Gives up the room in a valley that has no candidate, up to its lower neighbour.
   std::optional<Conflict> raise(Span valley);
 
-  size_t mark() const { return trail.size(); }
-  void undoTo(size_t mark);
+  /// Lets the items that overlap `span` lie on the floor again, whatever was deferred. This widens the search
+  /// but voids its proofs.
+  void forgive(Span span);
+
+  /// A point to go back to.
+  struct Mark {
+    size_t steps = 0, bounds = 0;
+  };
+  Mark mark() const { return {steps.size(), oldBounds.size()}; }
+  void undoTo(Mark mark);
 
   /// Valid once no valley is left.
   Layout finished() const;
 
-  int64_t work() const { return workDone; }
+  int64_t capacity = 0; ///< May rise at any time, and fall only before a restart.
+  int64_t work = 0;
 
 private:
-  // All fields are of one type so that one trail can restore them.
-  struct SectionState {
+  struct Section {
     int64_t floor = 0;
     int64_t load = 0;     ///< Of the items still to place.
-    int64_t entering = 0; ///< How many of those are also live in the section before.
+    int32_t entering = 0; ///< How many of those are also live in the section before.
+    int32_t witness = 0;  ///< The item that last showed that the load can start low enough.
   };
-  struct ItemState {
-    int64_t floor = 0;     ///< The highest in its span; its offset once it is placed.
-    int64_t minOffset = 0; ///< Above `floor` if it must rest on an item that is yet to come.
-    int64_t ready = 1, placed = 0;
+  /// A flat span rose from `floor`, because an item of `size` was placed or, if that is 0, by `raise`.
+  struct Step {
+    Span span;
+    int64_t floor, size;
   };
 
-  void set(int64_t &field, int64_t value);
+  bool isPlaced(int32_t item) const;
+  template <typename Visit> void forEachOverlapping(Span span, Visit visit);
+  void setMinOffset(int32_t item, int64_t offset);
+  void setSections(Span span, int64_t floor, int64_t addedLoad);
   int64_t lowerNeighbour(Span valley) const;
   void requireSupport(int32_t item, Span valley);
   std::optional<Conflict> findOverfull(Span span);
   Span explainOverfull(int32_t section, int64_t limit);
 
   const Problem &problem;
-  int64_t capacity;
-  std::vector<std::vector<int32_t>> liveIn, overlapping; ///< Items, by section and by item.
+  std::vector<std::vector<int32_t>> liveIn; ///< Items, by section.
   std::vector<int32_t> ranks;
-  std::vector<int32_t>
-      witnesses; ///< By section: the item that last showed that its load can start low enough.
-  std::vector<SectionState> sections;
-  std::vector<ItemState> items;
-  std::vector<std::pair<int64_t *, int64_t>> trail;
-  int64_t workDone = 0;
+  std::vector<Section> sections;
+  /// The highest floor in an item's span, or more if it must rest on an item that is yet to come.
+  std::vector<int64_t> minOffsets;
+  std::vector<int64_t> offsets;
+  std::vector<Step> steps;
+  std::vector<std::pair<int32_t, int64_t>> oldBounds; ///< Items and their former `minOffsets`.
 };
 
 } // namespace memopt::solver::packing

@@ -50,6 +50,7 @@ using Order = std::vector<int32_t>;
 struct Layout {
   std::vector<int64_t> offsets; ///< One for each item.
   int64_t height = 0;
+  int64_t work = 0; ///< What it took to find. A unit is about one look at an item or a section.
 };
 
 /// Leaves out the blocks that have no size or no lifetime.

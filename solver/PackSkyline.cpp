@@ -144,7 +144,8 @@ private:
 } // namespace
 
 Layout fillSkyline(const Problem &problem, const Order &order) {
-  Layout layout{.offsets = std::vector<int64_t>(problem.items.size())};
+  constexpr int64_t kWorkPerItem = 500;
+  Layout layout{.offsets = std::vector<int64_t>(order.size()), .work = kWorkPerItem * std::ssize(order)};
   if (problem.items.empty())
     return layout;
   Waiting waiting(problem, order);

@@ -1,7 +1,6 @@
 #include "solver/Packer.h"
 
-#include "solver/PackGreedy.h"
-#include "solver/PackSearch.h"
+#include "solver/PackPart.h"
 
 #include <utility>
 
@@ -10,14 +9,10 @@ using namespace packing;
 
 namespace {
 
-constexpr double kWorkPerEffort = 5e8;
-constexpr int64_t kPassWorkPerItem = 500;
+constexpr double kWorkPerEffort = 8e8, kQuickWork = 2.5e8;
 
-/// `packQuickly` stops after this many passes, or within this fraction of the live peak.
-constexpr int64_t kQuickPasses = 15, kCloseEnough = 1000;
-
-/// A search is tried only if it can afford several descents, and if one descent's tables are of modest size.
-constexpr int64_t kFewestDescents = 8, kLargestDescent = 100'000'000;
+/// `packQuickly` stops within this fraction of the live peak.
+constexpr int64_t kCloseEnough = 250;
 
 /// Stacks the blocks that overlap all others, which loses nothing, and returns the other blocks' problem.
 /// Without them, the rest often falls into independent parts.
@@ -33,30 +28,18 @@ Problem stackPermanentBlocks(llvm::ArrayRef<Block> blocks, Packing &packing) {
   return makeProblem(rest);
 }
 
-/// Spends `work` on bringing the layout of `greedy` within `capacity`.
-Layout squeeze(const Problem &part, GreedyPacker &greedy, int64_t capacity, int64_t &work) {
-  const int64_t passWork = kPassWorkPerItem * std::ssize(part.items), descent = descentWork(part);
-  const bool searchable = descent <= std::min(kLargestDescent, work / kFewestDescents);
-  // Reordering gains most in its first passes, so a search that is affordable gets the larger share.
-  const int64_t passes =
-      searchable ? std::min(work / 4, descent * kFewestDescents) / passWork : work / passWork;
-  work -= passWork * greedy.improve(capacity, passes);
-  if (searchable && greedy.best().height > capacity)
-    if (std::optional<Layout> found = searchLayout(part, capacity, work))
-      return std::move(*found);
-  return greedy.best();
-}
-
 Packing packWithin(llvm::ArrayRef<Block> blocks, Bytes capacity, int64_t work) {
   Packing packing{.offsets = std::vector<Bytes>(blocks.size())};
   const Problem problem = stackPermanentBlocks(blocks, packing);
   const Bytes base = packing.height;
   const int64_t room = (capacity - base).count;
   for (const Problem &part : splitInTime(problem)) {
-    GreedyPacker greedy(part);
-    greedy.improve(problem.peak + (base.count + problem.peak) / kCloseEnough, kQuickPasses);
-    const bool worthSqueezing = problem.peak <= room && greedy.best().height > room && work > 0;
-    const Layout layout = worthSqueezing ? squeeze(part, greedy, room, work) : greedy.best();
+    const double share = static_cast<double>(part.items.size()) / static_cast<double>(problem.items.size());
+    PartPacker packer(part);
+    packer.lowerQuickly(problem.peak + problem.peak / kCloseEnough, static_cast<int64_t>(share * kQuickWork));
+    if (problem.peak <= room && work > 0)
+      work -= packer.squeeze(room, work);
+    const Layout &layout = packer.best();
     for (size_t i = 0; i < part.items.size(); ++i)
       packing.offsets[part.origins[i]] = base + Bytes{layout.offsets[i]};
     packing.height = std::max(packing.height, base + Bytes{layout.height});

@@ -24,7 +24,7 @@ struct Packing {
 /// The most bytes live at once, which no packing can beat.
 Bytes livePeak(llvm::ArrayRef<Block> blocks);
 
-/// A good packing in close to linear time.
+/// A good packing in close to linear time, plus at most about a third of a second of search.
 Packing packQuickly(llvm::ArrayRef<Block> blocks);
 
 /// `packQuickly` and then, if that exceeds `capacity`, a search. An `effort` of 1 is about a second of it.
