@@ -36,6 +36,7 @@ public:
       : problem(problem), sequence(sequence), stays(stays), limit(limit), copies(sequence.buffers.size()) {
     agenda.tasks.reserve(sequence.steps.size() * 2);
     agenda.ofStep.reserve(sequence.steps.size());
+    agenda.ofPrefetch.assign(stays.size(), kNoTask);
     agenda.ofOffload.assign(stays.size(), kNoTask);
     agenda.claimedAt.assign(stays.size(), sequence.length());
   }
@@ -56,7 +57,7 @@ public:
         release(action.index);
         break;
       case Kind::Prefetch:
-        prefetch(stays[action.index]);
+        prefetch(action.index);
         break;
       case Kind::Offload:
         offload(action.index);
@@ -113,7 +114,8 @@ private:
       copies[use.buffer].onHost = lastOnHost;
   }
 
-  void prefetch(const Stay &stay) {
+  void prefetch(int32_t index) {
+    const Stay &stay = stays[index];
     const Buffer &buffer = sequence.buffers[stay.buffer];
     Task task{copyLane(Lane::ToDevice), runsOf(stay), prefetchTime(problem.machine, buffer.size)};
     // The host only reads inputs and outputs.
@@ -122,7 +124,7 @@ private:
     task.waitFor(copyLane(Lane::ToHost), std::max(copies[stay.buffer].offload, claimed));
     if (limit)
       task.waitFor(Lane::Compute, lastStep());
-    copies[stay.buffer].prefetch = add(task);
+    agenda.ofPrefetch[index] = copies[stay.buffer].prefetch = add(task);
   }
 
   void offload(int32_t index) {

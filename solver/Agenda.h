@@ -12,8 +12,8 @@ std::vector<Action> listActions(const Sequence &sequence, llvm::ArrayRef<Stay> s
 
 struct Agenda {
   std::vector<Task> tasks;
-  std::vector<TaskIndex> ofStep;    ///< Per step.
-  std::vector<TaskIndex> ofOffload; ///< Per stay.
+  std::vector<TaskIndex> ofStep;                ///< Per step.
+  std::vector<TaskIndex> ofPrefetch, ofOffload; ///< Per stay.
   /// Per stay, the position at which its room is wanted back. For an offloaded stay, that can be after its
   /// end: the room is only claimed, and the copy waited for, once the limit leaves no choice.
   std::vector<Position> claimedAt;

@@ -5,7 +5,7 @@
 
 #include <algorithm>
 #include <numeric>
-#include <tuple>
+#include <utility>
 
 namespace memopt::solver {
 namespace {
@@ -85,14 +85,24 @@ void Placer::formGroups() {
 
 Residents Placer::chooseResidents(const PlacementChoice &choice) const {
   Residents residents{std::vector<std::optional<Bytes>>(problem.buffers.size())};
-  for (size_t index : choice.spread ? spreadOut : frontFirst) {
-    if (residents.end + groups[index].room > choice.resident)
-      continue;
-    for (BufferIndex buffer : groups[index].buffers) {
-      residents.offsets[buffer] = residents.end;
-      residents.end += problem.room(buffer);
+  const auto fill = [&](bool withState) {
+    const auto isWanted = [&](BufferIndex buffer) {
+      return !residents.offsets[buffer] && (withState || !problem.buffers[buffer].optimizerState);
+    };
+    for (size_t index : choice.spread ? spreadOut : frontFirst) {
+      const auto wanted = llvm::make_filter_range(groups[index].buffers, isWanted);
+      Bytes end = residents.end;
+      for (BufferIndex buffer : wanted)
+        end += problem.room(buffer);
+      if (end > choice.resident)
+        continue;
+      for (BufferIndex buffer : wanted)
+        residents.offsets[buffer] = std::exchange(residents.end, residents.end + problem.room(buffer));
     }
-  }
+  };
+  if (choice.stateLast)
+    fill(false);
+  fill(true);
   return residents;
 }
 
@@ -114,14 +124,16 @@ void Placer::chooseSites(const PlacementChoice &choice, Placement &placement) co
 
   // After a verdict, the gradients that came last are still on the device. With none to wait for, those
   // that come first leave the most time.
-  const Bytes earlyBytes = scaled(awayBytes, choice.early);
-  Dealer early(choice.earlyStreamed), deferred(choice.streamed);
+  const double atEnd = choice.early * (1 - choice.earlySpread);
+  const Bytes earlyBytes = scaled(awayBytes, atEnd);
+  Dealer among(atEnd < 1 ? (choice.early - atEnd) / (1 - atEnd) : 0), early(choice.earlyStreamed),
+      deferred(choice.streamed);
   Bytes before;
   for (const Group *group : away) {
     const Bytes middle = before + scaled(group->room, 0.5);
     before += group->room;
     UpdateSite &site = placement.sites[group->chunk];
-    site.deferred = (needsVerdict ? middle : awayBytes - middle) >= earlyBytes;
+    site.deferred = (needsVerdict ? middle : awayBytes - middle) >= earlyBytes && !among.takes(group->room);
     site.onHost = !(site.deferred ? deferred : early).takes(group->room) && suitsHost(*group);
   }
 }

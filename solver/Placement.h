@@ -26,7 +26,9 @@ struct Placement {
 struct PlacementChoice {
   Bytes resident;           ///< At most this much state stays in the arena.
   bool spread = false;      ///< It is taken from all along the model instead of from its start.
+  bool stateLast = false;   ///< Weights and accumulated gradients are taken before any optimizer state.
   double early = 0;         ///< The share that is updated in its own step.
+  double earlySpread = 0;   ///< The share of those that lies among deferred chunks, not at one end.
   double streamed = 0;      ///< The share of the deferred chunks that the device updates.
   double earlyStreamed = 0; ///< The same for the early ones.
 };

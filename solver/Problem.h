@@ -79,6 +79,14 @@ struct Problem {
   /// The room that `buffer` takes in the arena.
   Bytes room(BufferIndex buffer) const { return aligned(buffers[buffer].size); }
 
+  /// The room that the buffers of one call take together.
+  Bytes ownRoom(CallIndex call) const {
+    Bytes own;
+    for (const Use &use : calls[call].uses)
+      own += room(use.buffer);
+    return own;
+  }
+
   /// Whether updates read a result of the whole backward pass.
   bool needsVerdict() const {
     for (size_t call = updateBegin; call < calls.size(); ++call)

@@ -102,10 +102,10 @@ SavingCut::SavingCut(const Problem &problem, const ReplayRules &rules, CallIndex
     }
 }
 
-Bytes SavingCut::minimise(Bandwidth exchange) {
+Bytes SavingCut::minimise(Bandwidth exchange, Seconds shortest) {
   constexpr double kLargest = 1e17;
   for (CallVertex &call : calls) {
-    const double price = std::max(call.time, kShortestCall).count() * exchange.bytesPerSecond;
+    const double price = std::max(call.time, shortest).count() * exchange.bytesPerSecond;
     const auto capacity = static_cast<int64_t>(std::min(price, kLargest));
     network.widen(call.edge, capacity - std::exchange(call.capacity, capacity));
   }
@@ -185,7 +185,7 @@ const Recomputer::Ladder &Recomputer::ladderFor(Bytes segment) {
   const double typical = static_cast<double>(savedBytes().count) / forward.count();
   SavingCut cut(problem, replayRules, problem.backwardBegin, ladder.pinned, {});
   for (double exponent : kRungExponents) {
-    cut.minimise({typical * std::exp2(exponent)});
+    cut.minimise({typical * std::exp2(exponent)}, kShortestCall);
     Rung rung{std::vector<bool>(problem.backwardBegin), cut.saved()};
     if (rung.saved >= savedBytes())
       break;

@@ -30,8 +30,8 @@ public:
             const std::vector<bool> &pinned, const std::vector<bool> &costless);
 
   /// Minimises saved bytes + `exchange` x replay time, and returns that sum, rounded down. From one call to
-  /// the next, `exchange` must not fall.
-  Bytes minimise(Bandwidth exchange);
+  /// the next, `exchange` must not fall. No call counts as shorter than `shortest`.
+  Bytes minimise(Bandwidth exchange, Seconds shortest);
 
   bool replays(CallIndex call) const { return network.onSinkSide(calls[call].vertex); }
 

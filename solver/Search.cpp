@@ -3,7 +3,7 @@
 #include <llvm/ADT/STLExtras.h>
 
 #include <algorithm>
-#include <cmath>
+#include <random>
 
 namespace memopt::solver {
 namespace {
@@ -57,13 +57,14 @@ Search::Search(const Problem &problem, Drafter &drafter)
   const bool always = problem.recomputation == Recomputation::Always;
   ranges[Resident] = upTo(places, kFull + 1);
   ranges[Recompute] = replays && always ? Range{kFull, kFull} : upTo(replays, kFull + 1);
-  ranges[Streamed] = ranges[Early] = upTo(trains, kFull + 1);
+  ranges[Streamed] = ranges[Early] = ranges[EarlySpread] = upTo(trains, kFull + 1);
   // With no overlap, the host only updates at the head of the step, while nothing else runs.
   ranges[EarlyStreamed] = problem.overlap ? upTo(trains, kFull + 1) : Range{kFull, kFull};
   ranges[Slack] = upTo(problem.overlap, std::size(kSlackShares));
   ranges[Segment] = upTo(replays, std::size(kSegmentShares));
   ranges[SparedTail] = upTo(replays && !always, std::size(kTailShares));
   ranges[Spread] = upTo(places, 2);
+  ranges[StateLast] = upTo(places && trains, 2);
   ranges[StateFirst] = upTo(problem.backwardBegin < problem.updateBegin, 2);
 }
 
@@ -72,8 +73,8 @@ Strategy Search::strategyAt(const Point &point) const {
                                  scaled(drafter.savedBytes(), kSegmentShares[point[Segment]] * 2));
   return {
       .placement = {point[Resident] == kFull ? mostResident : scaled(mostResident, share(point[Resident])),
-                    point[Spread] != 0, share(point[Early]), share(point[Streamed]),
-                    share(point[EarlyStreamed])},
+                    point[Spread] != 0, point[StateLast] != 0, share(point[Early]), share(point[EarlySpread]),
+                    share(point[Streamed]), share(point[EarlyStreamed])},
       .recompute = {share(point[Recompute]), segment, scaled(problem.budget, kTailShares[point[SparedTail]])},
       .slack = kSlackShares[point[Slack]],
       .stateFirst = point[StateFirst] != 0,
@@ -92,9 +93,9 @@ double Search::price(const Point &point) {
   if (point[Recompute] == 0)
     key[Segment] = key[SparedTail] = 0;
   if (point[Resident] == kFull && mostResident == drafter.stateBytes())
-    key[Streamed] = key[Early] = key[Spread] = key[StateFirst] = 0;
+    key[Streamed] = key[Early] = key[Spread] = key[StateLast] = key[StateFirst] = 0;
   if (key[Early] == 0)
-    key[EarlyStreamed] = 0;
+    key[EarlySpread] = key[EarlyStreamed] = 0;
   const auto [entry, isNew] = prices.try_emplace(key);
   if (!isNew)
     return entry->second;
@@ -113,7 +114,8 @@ std::vector<Search::Point> Search::grid() const {
   point[Slack] = 3;
   point[Segment] = 3;
   point[SparedTail] = 1;
-  point[EarlyStreamed] = kFull / 2;
+  point[EarlyStreamed] = problem.needsVerdict() ? kFull / 2 : kFull / 4;
+  point[EarlySpread] = problem.needsVerdict() ? 0 : kFull * 3 / 4;
   std::vector<Point> points;
   for (int resident : {kFull, kFull * 7 / 8, kFull * 5 / 8, kFull * 3 / 8, 0})
     for (int recompute : {0, kFull / 2, kFull * 7 / 8})
@@ -132,7 +134,7 @@ std::vector<Search::Point> Search::moves(int stride) const {
   std::vector<Point> moves;
   for (size_t knob = 0; knob < KnobCount; ++knob)
     moves.emplace_back()[knob] = ranges[knob].high == kFull ? stride : 1;
-  moves[EarlyStreamed][EarlyStreamed] *= 2;
+  moves[EarlySpread][EarlySpread] = moves[EarlyStreamed][EarlyStreamed] = 2 * stride;
   // The room that replays free can go to state.
   Point &trade = moves.emplace_back();
   trade[Resident] = trade[Recompute] = stride;
@@ -175,6 +177,23 @@ void Search::explore() {
   for (Point &start : starts)
     start = refine(start, kFull / 4, kFull / 8, effort * 2 / 3);
   incumbent = refine(std::ranges::min(starts, {}, byPrice), kFull / 16, 1, effort);
+  wander(problem.budget < kSmallBudget ? 0 : 4 * effort);
+}
+
+/// Turns a few knobs at once, at random: the prices are too rugged for single moves to reach the best.
+void Search::wander(int drafts) {
+  std::mt19937 random; // Its default seed, and its raw output, are the same everywhere.
+  const auto between = [&](int low, int high) { return low + static_cast<int>(random() % (high - low + 1)); };
+  for (int draft = 0; draft < drafts; ++draft) {
+    Point next = incumbent;
+    for (int turns = between(1, 4); turns > 0; --turns) {
+      const int knob = between(0, KnobCount - 1);
+      const int reach = ranges[knob].high == kFull ? kFull >> between(2, 6) : std::min(2, ranges[knob].high);
+      next[knob] += between(-reach, reach);
+    }
+    if (next = clamped(next); price(next) <= price(incumbent))
+      incumbent = next;
+  }
 }
 
 void Search::widenMargin(Bytes wider) {

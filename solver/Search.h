@@ -28,10 +28,12 @@ private:
     Streamed,
     Slack,
     Early,
+    EarlySpread,
     EarlyStreamed,
     Segment,
     SparedTail,
     Spread,
+    StateLast,
     StateFirst,
     KnobCount
   };
@@ -46,6 +48,7 @@ private:
   std::vector<Point> moves(int stride) const;
   double price(const Point &point);
   Point refine(Point point, int stride, int finestStride, int drafts);
+  void wander(int drafts);
 
   const Problem &problem;
   Drafter &drafter;

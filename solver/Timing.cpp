@@ -32,6 +32,10 @@ public:
     return std::max(static_cast<Position>(after - reached.begin()) - 1, 0);
   }
 
+  Position positionBeforePrefetch(size_t stay) const {
+    return positionBefore(timeline.start[agenda.ofPrefetch[stay]]);
+  }
+
   /// The first position that is reached comfortably after a stay's offload, or else the last.
   Position positionAfterOffload(size_t stay) const {
     const Seconds done = timeline.end[agenda.ofOffload[stay]] + leeway;
@@ -102,6 +106,19 @@ void lengthen(const Problem &problem, const Sequence &sequence, std::vector<Stay
   delayEndsUpTo(sequence.length());
 }
 
+/// Fits each stay to the times at which its copies really ran. Room held while a copy merely queues would
+/// make the stays harder to pack.
+void trim(std::vector<Stay> &stays, const Forecast &forecast) {
+  for (size_t index = 0; index < stays.size(); ++index) {
+    Stay &stay = stays[index];
+    if (stay.prefetched)
+      stay.begin = std::clamp(forecast.positionBeforePrefetch(index), stay.begin, stay.first);
+    if (stay.offloaded())
+      stay.end =
+          std::clamp(forecast.positionAfterOffload(index), stay.last + 1, forecast.agenda.claimedAt[index]);
+  }
+}
+
 } // namespace
 
 Seconds timeStays(const Problem &problem, const Sequence &sequence, std::vector<Stay> &stays, Bytes limit) {
@@ -111,10 +128,7 @@ Seconds timeStays(const Problem &problem, const Sequence &sequence, std::vector<
 
   lengthen(problem, sequence, stays, limit, {problem, listTasks(problem, sequence, stays, std::nullopt)});
   const Forecast forecast(problem, listTasks(problem, sequence, stays, limit));
-  for (size_t index = 0; index < stays.size(); ++index)
-    if (Stay &stay = stays[index]; stay.offloaded())
-      stay.end =
-          std::clamp(forecast.positionAfterOffload(index), stay.last + 1, forecast.agenda.claimedAt[index]);
+  trim(stays, forecast);
   return problem.accumulate > 1 ? simulateUpdate(forecast.agenda.tasks, problem.machine, problem.accumulate)
                                 : forecast.timeline.length;
 }
