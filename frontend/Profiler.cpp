@@ -223,12 +223,7 @@ Profile Profiler::run(const ir::Graph &graph, const ir::Node &call) {
   const auto restore = llvm::make_scope_exit([&] { runtime::setRandomState(where(), generatorState); });
   Observer observer(*this);
   // Host memory must not be unpinned under a running kernel, even when one has thrown.
-  const auto drain = llvm::make_scope_exit([&] {
-    try {
-      device.synchronize();
-    } catch (const Failure &) { // The device is lost, which its next use reports.
-    }
-  });
+  const auto drain = llvm::make_scope_exit([this] { device.drain(); });
 
   std::vector<at::Tensor> operands = observer.makeOperands(call);
   for (size_t index = 0; index < operands.size(); ++index)

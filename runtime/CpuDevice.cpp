@@ -1,13 +1,11 @@
 #include "runtime/AllocatorHook.h"
 #include "runtime/Device.h"
 #include "runtime/HostMemory.h"
+#include "runtime/Worker.h"
 #include "support/Failure.h"
 
 #include <array>
-#include <condition_variable>
 #include <cstring>
-#include <deque>
-#include <future>
 #include <random>
 #include <thread>
 
@@ -17,36 +15,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 struct CpuEvent final : Event {
-  std::shared_future<Clock::time_point> reached;
-};
-
-/// Runs tasks in order on a thread of its own.
-class Worker {
-public:
-  Worker() : thread([this](const std::stop_token &stop) { serve(stop); }) {}
-
-  void push(std::function<void()> task) {
-    const std::scoped_lock lock(mutex);
-    tasks.push_back(std::move(task));
-    arrived.notify_one();
-  }
-
-private:
-  void serve(const std::stop_token &stop) {
-    std::unique_lock lock(mutex);
-    while (arrived.wait(lock, stop, [this] { return !tasks.empty(); })) {
-      const std::function<void()> task = std::move(tasks.front());
-      tasks.pop_front();
-      lock.unlock();
-      task();
-      lock.lock();
-    }
-  }
-
-  std::mutex mutex;
-  std::condition_variable_any arrived;
-  std::deque<std::function<void()>> tasks;
-  std::jthread thread;
+  Worker::Moment reached;
 };
 
 /// The compute lane is the calling thread, because LibTorch's CPU kernels are synchronous.
@@ -82,10 +51,14 @@ public:
   }
 
   std::unique_ptr<Event> record(Lane lane, bool) override {
-    auto promise = std::make_shared<std::promise<Clock::time_point>>();
     auto event = std::make_unique<CpuEvent>();
-    event->reached = promise->get_future();
-    push(lane, [promise] { promise->set_value(Clock::now()); });
+    if (lane == Lane::Compute) {
+      std::promise<Clock::time_point> now;
+      now.set_value(Clock::now());
+      event->reached = now.get_future();
+    } else {
+      event->reached = workers[indexOf(lane) - 1].mark();
+    }
     return event;
   }
 

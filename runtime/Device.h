@@ -60,10 +60,17 @@ public:
   [[nodiscard]] virtual std::unique_ptr<Event> record(Lane lane, bool timed) = 0;
   /// Delays later work on `lane`.
   virtual void wait(Lane lane, const Event &event) = 0;
-  /// Both events must have completed.
+  /// Both events must have completed. If `end` is on the host lane, `start` is on an idle compute lane.
   virtual Seconds between(const Event &start, const Event &end) = 0;
   /// Blocks until all lanes are idle.
   virtual void synchronize() = 0;
+  /// The same, for clean-up after a failure. A lost device is reported by its next use.
+  void drain() noexcept {
+    try {
+      synchronize();
+    } catch (const std::exception &) {
+    }
+  }
 
   /// Records the kernels that `work` queues, without running them. Null if that cannot be done.
   virtual std::unique_ptr<Recording> capture(llvm::function_ref<void()> work) = 0;

@@ -192,6 +192,7 @@ void Executor::run(Parts parts, std::vector<passes::Span> *trace) {
   std::unordered_map<ir::NodeId, std::unique_ptr<Event>> signals;
   std::exception_ptr failure;
   const std::shared_ptr<void> active = device.activate();
+  auto drain = llvm::make_scope_exit([this] { device.drain(); });
   const std::unique_ptr<Event> origin = trace ? device.record(Lane::Compute, true) : nullptr;
 
   for (Batch &batch : batches) {
@@ -221,6 +222,7 @@ void Executor::run(Parts parts, std::vector<passes::Span> *trace) {
     if (batch.signals)
       signals[batch.tasks.back().node->id] = device.record(batch.lane, false);
   }
+  drain.release();
   device.synchronize();
   if (failure)
     std::rethrow_exception(failure);

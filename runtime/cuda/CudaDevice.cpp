@@ -1,7 +1,8 @@
 #include "runtime/Device.h"
 #include "runtime/HostMemory.h"
+#include "runtime/cuda/Check.h"
 #include "runtime/cuda/CudaHook.h"
-#include "support/Failure.h"
+#include "runtime/cuda/HostLane.h"
 
 #include <ATen/Context.h>
 #include <ATen/cuda/CUDAContextLight.h>
@@ -15,22 +16,18 @@
 namespace memopt::runtime {
 namespace {
 
-void check(cudaError_t status, const char *doing) {
-  if (status == cudaSuccess)
-    return;
-  (void)cudaGetLastError();
-  std::string message = std::string("CUDA failed while ") + doing + ": " + cudaGetErrorString(status);
-  if (status == cudaErrorAssert)
-    message += "\nhint: look for an index or label that is out of range; --device cpu names the operator";
-  throw Failure(message);
-}
-
 struct CudaEvent final : Event {
   explicit CudaEvent(unsigned flags) { check(cudaEventCreateWithFlags(&handle, flags), "creating an event"); }
   CudaEvent(const CudaEvent &) = delete;
   CudaEvent &operator=(const CudaEvent &) = delete;
   ~CudaEvent() override { cudaEventDestroy(handle); }
   cudaEvent_t handle = nullptr;
+  std::chrono::steady_clock::time_point queued = std::chrono::steady_clock::now();
+};
+
+struct HostEvent final : Event {
+  explicit HostEvent(HostLane::Mark mark) : mark(std::move(mark)) {}
+  HostLane::Mark mark;
 };
 
 cudaEvent_t handleOf(const Event &event) { return static_cast<const CudaEvent &>(event).handle; }
@@ -79,6 +76,7 @@ public:
     index = c10::cuda::current_device();
     hookCudaAllocator();
     streams = StreamPool::borrow(index);
+    hostLane.emplace(stream(Lane::Host), pin(kAlignment));
   }
 
   c10::Device where() const override { return {c10::kCUDA, index}; }
@@ -130,12 +128,15 @@ public:
   }
 
   void enqueue(Lane lane, std::function<void()> task) override {
+    if (lane == Lane::Host) {
+      hostIsBusy = true;
+      return hostLane->enqueue(std::move(task));
+    }
     using Task = std::function<void()>;
     auto owned = std::make_unique<Task>(std::move(task));
     const cudaHostFn_t run = [](void *data) { (*std::unique_ptr<Task>(static_cast<Task *>(data)))(); };
     check(cudaLaunchHostFunc(stream(lane), run, owned.get()), "queueing host work");
     [[maybe_unused]] const Task *ownedByDriver = owned.release();
-    hostIsBusy = true;
   }
 
   void launch(const OptimizerWork &work) override {
@@ -143,25 +144,43 @@ public:
   }
 
   std::unique_ptr<Event> record(Lane lane, bool timed) override {
+    if (lane == Lane::Host)
+      return std::make_unique<HostEvent>(hostLane->mark());
     return recordWith(lane, timed ? cudaEventDefault : cudaEventDisableTiming);
   }
 
   void wait(Lane lane, const Event &event) override {
-    check(cudaStreamWaitEvent(stream(lane), handleOf(event)), "ordering streams");
+    const auto *onHost = dynamic_cast<const HostEvent *>(&event);
+    if (onHost && lane != Lane::Host)
+      hostLane->holdBack(stream(lane), onHost->mark);
+    else if (!onHost && lane == Lane::Host)
+      hostLane->waitFor(handleOf(event));
+    else if (!onHost)
+      check(cudaStreamWaitEvent(stream(lane), handleOf(event)), "ordering streams");
   }
 
   Seconds between(const Event &start, const Event &end) override {
+    if (const auto *onHost = dynamic_cast<const HostEvent *>(&end))
+      return onHost->mark.reached.get() - static_cast<const CudaEvent &>(start).queued;
     float milliseconds = 0;
     check(cudaEventElapsedTime(&milliseconds, handleOf(start), handleOf(end)), "reading a timer");
     return Seconds(milliseconds * 1e-3);
   }
 
   void synchronize() override {
-    // Spinning wakes sooner, but would take a core from the host's optimizer.
-    if (std::exchange(hostIsBusy, false))
-      check(cudaEventSynchronize(handleOf(*recordWith(Lane::Host, cudaEventBlockingSync))), "running");
-    for (cudaStream_t each : *streams)
-      check(cudaStreamSynchronize(each), "running");
+    const bool sleeps = std::exchange(hostIsBusy, false);
+    const auto drain = llvm::make_scope_exit([this] { hostLane->drain(); });
+    try {
+      // Spinning wakes sooner, but would take a core from the host's optimizer.
+      if (sleeps)
+        for (Lane lane : {Lane::Compute, Lane::ToHost})
+          check(cudaEventSynchronize(handleOf(*recordWith(lane, cudaEventBlockingSync))), "running");
+      for (cudaStream_t each : *streams)
+        check(cudaStreamSynchronize(each), "running");
+    } catch (const Failure &) {
+      hostLane->abandon();
+      throw;
+    }
   }
 
   std::unique_ptr<Recording> capture(llvm::function_ref<void()> work) override {
@@ -238,6 +257,7 @@ private:
 
   c10::DeviceIndex index = 0;
   std::shared_ptr<Streams> streams;
+  std::optional<HostLane> hostLane;
   std::shared_ptr<Bytes> inArenas = std::make_shared<Bytes>();
   Memory slab;
   Bytes slabUsed;
