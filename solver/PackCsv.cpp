@@ -14,8 +14,8 @@ using packing::CsvRow;
 
 namespace {
 
-/// About 20 s: on problems of a few hundred blocks, a unit of effort takes well over a second.
-constexpr double kEffort = 12;
+/// About 20 s: on problems of a few hundred blocks, a unit of effort takes over a second.
+constexpr double kEffort = 16;
 
 /// Keeps every sum that the packer forms within 64 bits.
 constexpr int64_t kLargestTotal = int64_t{1} << 61;
