@@ -4,7 +4,6 @@
 #include "passes/Passes.h"
 #include "passes/PlanTranslation.h"
 #include "solver/Bound.h"
-#include "solver/Search.h"
 #include "solver/Solver.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -24,7 +23,7 @@ bool isLogical(const Node &node) {
 }
 
 llvm::Error checkMinimum(const Graph &logical, const solver::Problem &problem, Bytes budget) {
-  const solver::LargestCall largest = solver::largestCall(problem, true);
+  const solver::LargestCall largest = problem.largestCall();
   if (budget >= largest.room)
     return llvm::Error::success();
   std::string culprit = "the step";

@@ -91,7 +91,7 @@ Plan finish(Draft draft, const Packing &packing) {
       action.index = draft.stays[action.index].buffer;
   }
   return {std::move(draft.sequence), std::move(draft.placement.residents), std::move(actions),
-          base + packing.height, draft.time};
+          base + packing.height};
 }
 
 } // namespace memopt::solver

@@ -60,7 +60,6 @@ struct Plan {
   Residents residents;
   std::vector<Action> actions; ///< In the order in which they are enqueued.
   Bytes arena;
-  Seconds time{0}; ///< As the search priced it, before the ranges were known.
 };
 
 } // namespace memopt::solver

@@ -62,6 +62,11 @@ struct Residents {
   Bytes end;                                 ///< The rest of the arena starts here.
 };
 
+struct LargestCall {
+  CallIndex call = -1;
+  Bytes room;
+};
+
 struct Problem {
   std::vector<Buffer> buffers;
   std::vector<Call> calls; ///< Forward, then backward, then the updates of `chunks`.
@@ -80,21 +85,13 @@ struct Problem {
   Bytes room(BufferIndex buffer) const { return aligned(buffers[buffer].size); }
 
   /// The room that the buffers of one call take together.
-  Bytes ownRoom(CallIndex call) const {
-    Bytes own;
-    for (const Use &use : calls[call].uses)
-      own += room(use.buffer);
-    return own;
-  }
+  Bytes ownRoom(CallIndex call) const;
+
+  /// Updates aside, which the host can run. Its room is the smallest budget.
+  LargestCall largestCall() const;
 
   /// Whether updates read a result of the whole backward pass.
-  bool needsVerdict() const {
-    for (size_t call = updateBegin; call < calls.size(); ++call)
-      for (const Use &use : calls[call].uses)
-        if (buffers[use.buffer].lifetime == Lifetime::Output)
-          return true;
-    return false;
-  }
+  bool needsVerdict() const;
 };
 
 } // namespace memopt::solver

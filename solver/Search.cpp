@@ -20,36 +20,45 @@ constexpr double kTailShares[] = {0, 1.0 / 256, 1.0 / 16, 1.0 / 8, 1.0 / 4}; ///
 constexpr double kFirstMargin = 0.004;
 
 /// Tie-breakers: a hidden copy still costs a launch and some risk, and host memory has other uses.
-constexpr double kLinkTimeWeight = 0.01, kHostTimeWeight = 0.01;
+constexpr double kLinkTimeWeight = 0.02, kHostTimeWeight = 0.04;
 
 /// Far above any time. Infeasible drafts cost multiples of it, so that the search can climb out of them.
 constexpr double kInfeasible = 1e12;
 
-/// A step within a smaller budget is over in milliseconds, and does not repay a long search.
-constexpr Bytes kSmallBudget{64 << 20};
+/// How many drafts each stage of the search may price.
+struct Effort {
+  size_t starts;   ///< Points of the grid that are refined.
+  int refinement;  ///< Per refinement.
+  int wanderCalls; ///< The random moves stop once their drafts have covered this many calls.
+};
+constexpr int kMostWanderDrafts = 480;
+
+/// A step within a few MiB is over in milliseconds, and does not repay a long search.
+Effort effortFor(const Problem &problem) {
+  return problem.budget < Bytes{64 << 20} ? Effort{1, 25, 8'000} : Effort{3, 120, 4'000'000};
+}
 
 double share(int steps) { return static_cast<double>(steps) / kFull; }
 
-} // namespace
-
-LargestCall largestCall(const Problem &problem, bool countState) {
-  LargestCall largest;
+/// The most room that one call needs even if all state is resident.
+Bytes largestTransientNeed(const Problem &problem) {
+  Bytes largest;
   for (CallIndex call = 0; call < problem.updateBegin; ++call) {
     Bytes room;
     for (const Use &use : problem.calls[call].uses)
-      if (countState || problem.buffers[use.buffer].lifetime != Lifetime::State)
+      if (problem.buffers[use.buffer].lifetime != Lifetime::State)
         room += problem.room(use.buffer);
-    if (largest.call < 0 || room > largest.room)
-      largest = {call, room};
+    largest = std::max(largest, room);
   }
   return largest;
 }
 
-Search::Search(const Problem &problem, Drafter &drafter)
-    : problem(problem), drafter(drafter), effort(problem.budget < kSmallBudget ? 25 : 120) {
-  const Bytes spare = problem.budget - largestCall(problem, true).room;
+} // namespace
+
+Search::Search(const Problem &problem, Drafter &drafter) : problem(problem), drafter(drafter) {
+  const Bytes spare = problem.budget - problem.largestCall().room;
   margin = std::min(scaled(problem.budget, kFirstMargin), scaled(spare, 0.5));
-  mostResident = std::min(drafter.stateBytes(), problem.budget - margin - largestCall(problem, false).room);
+  mostResident = std::min(drafter.stateBytes(), problem.budget - margin - largestTransientNeed(problem));
 
   const auto upTo = [](bool open, size_t count) { return Range{0, open ? static_cast<int>(count) - 1 : 0}; };
   const bool trains = !problem.chunks.empty(), places = !problem.residents;
@@ -113,15 +122,16 @@ std::vector<Search::Point> Search::grid() const {
   Point point{};
   point[Slack] = 3;
   point[Segment] = 3;
-  point[SparedTail] = 1;
+
   point[EarlyStreamed] = problem.needsVerdict() ? kFull / 2 : kFull / 4;
   point[EarlySpread] = problem.needsVerdict() ? 0 : kFull * 3 / 4;
   std::vector<Point> points;
   for (int resident : {kFull, kFull * 7 / 8, kFull * 5 / 8, kFull * 3 / 8, 0})
-    for (int recompute : {0, kFull / 2, kFull * 7 / 8})
+    for (int recompute : {0, kFull / 2, kFull * 7 / 8, kFull})
       for (bool mixed : {false, true}) {
         point[Resident] = resident;
         point[Recompute] = recompute;
+        point[SparedTail] = recompute == kFull ? 0 : 1;
         point[Streamed] = mixed ? kFull / 4 : 0;
         point[Early] = mixed && !problem.needsVerdict() ? kFull / 2 : 0;
         points.push_back(clamped(point));
@@ -173,11 +183,12 @@ void Search::explore() {
   const auto byPrice = [&](const Point &point) { return price(point); };
   std::ranges::stable_sort(starts, {}, byPrice);
   starts.erase(std::ranges::unique(starts, {}, byPrice).begin(), starts.end());
-  starts.resize(std::min<size_t>(starts.size(), problem.budget < kSmallBudget ? 1 : 3));
+  const Effort effort = effortFor(problem);
+  starts.resize(std::min(starts.size(), effort.starts));
   for (Point &start : starts)
-    start = refine(start, kFull / 4, kFull / 8, effort * 2 / 3);
-  incumbent = refine(std::ranges::min(starts, {}, byPrice), kFull / 16, 1, effort);
-  wander(problem.budget < kSmallBudget ? 0 : 4 * effort);
+    start = refine(start, kFull / 4, kFull / 8, effort.refinement * 2 / 3);
+  incumbent = refine(std::ranges::min(starts, {}, byPrice), kFull / 16, 1, effort.refinement);
+  wander(std::min(kMostWanderDrafts, effort.wanderCalls / (static_cast<int>(problem.calls.size()) + 1)));
 }
 
 /// Turns a few knobs at once, at random: the prices are too rugged for single moves to reach the best.
@@ -203,7 +214,8 @@ void Search::widenMargin(Bytes wider) {
   fewer = clamped(fewer);
   margin = wider;
   prices.clear();
-  incumbent = refine(price(fewer) < price(incumbent) ? fewer : incumbent, kFull / 32, 1, effort / 5);
+  incumbent = refine(price(fewer) < price(incumbent) ? fewer : incumbent, kFull / 32, 1,
+                     effortFor(problem).refinement / 5);
 }
 
 } // namespace memopt::solver

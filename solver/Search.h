@@ -54,16 +54,9 @@ private:
   Drafter &drafter;
   std::array<Range, KnobCount> ranges;
   Bytes mostResident, margin;
-  int effort; ///< Drafts per refinement.
+
   Point incumbent{};
   std::map<Point, double> prices; ///< At the present margin.
 };
-
-/// The call, updates aside, whose own buffers take the most room; -1 if there is none.
-struct LargestCall {
-  CallIndex call = -1;
-  Bytes room;
-};
-LargestCall largestCall(const Problem &problem, bool countState);
 
 } // namespace memopt::solver

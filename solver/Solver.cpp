@@ -11,6 +11,19 @@ namespace {
 /// The packer's search gets about this many seconds per block.
 constexpr double kPackEffortPerBlock = 1e-5;
 
+/// The host's side is shared, and its rates vary from hour to hour. A plan that hides its copies and host
+/// updates at this share of the measured rates costs little when they hold, and does not stall when they sag.
+constexpr double kDependableShare = 0.85;
+
+Problem withDependableRates(Problem problem) {
+  Machine &machine = problem.machine;
+  for (Bandwidth *rate :
+       {&machine.toDevice, &machine.toHost, &machine.toDeviceDuplex, &machine.toHostDuplex,
+        &machine.toDeviceBusy, &machine.toHostBusy, &machine.hostUpdate, &machine.hostUpdateBusy})
+    rate->bytesPerSecond *= kDependableShare;
+  return problem;
+}
+
 Bytes roomForStays(const Problem &problem, const Draft &draft) {
   return problem.budget - draft.placement.residents.end;
 }
@@ -19,21 +32,27 @@ bool fitsHost(const Problem &problem, const Draft &draft) {
   return !problem.hostBudget || draft.host <= *problem.hostBudget;
 }
 
-/// If every stay is a single step long, stacking each step's stays wastes nothing.
-std::optional<Packing> stackLoneStays(const Draft &draft) {
+/// If stays overlap only those that begin with them, stacking each such group wastes nothing.
+std::optional<Packing> stackGroups(const Draft &draft) {
   Packing packing;
-  std::vector<Bytes> tops(draft.sequence.length());
+  Position begin = -1, end = 0;
+  Bytes top;
   for (const Stay &stay : draft.stays) {
-    if (stay.end != stay.begin + 1)
-      return std::nullopt;
-    packing.offsets.push_back(tops[stay.begin]);
-    packing.height = std::max(packing.height, tops[stay.begin] += stay.room);
+    if (stay.begin != begin) {
+      if (stay.begin < end)
+        return std::nullopt;
+      begin = stay.begin;
+      top = {};
+    }
+    end = std::max(end, stay.end);
+    packing.offsets.push_back(top);
+    packing.height = std::max(packing.height, top += stay.room);
   }
   return packing;
 }
 
 Packing packStays(const Problem &problem, const Draft &draft) {
-  if (std::optional<Packing> stacked = stackLoneStays(draft))
+  if (std::optional<Packing> stacked = stackGroups(draft))
     return *stacked;
   return pack(blocksOf(draft), roomForStays(problem, draft),
               kPackEffortPerBlock * static_cast<double>(draft.stays.size()));
@@ -56,7 +75,6 @@ std::optional<Plan> planInPlace(const Problem &problem, Drafter &drafter) {
   Draft roomy = drafter.draft({.placement = {.resident = problem.budget}});
   if (const Packing packing = packQuickly(blocksOf(roomy)); packing.height <= room)
     return finish(std::move(roomy), packing);
-  tight.time = roomy.time;
   if (const Packing packing = packStays(problem, tight); packing.height <= room)
     return finish(std::move(tight), packing);
   return std::nullopt;
@@ -77,7 +95,7 @@ llvm::Error explainFailure(const Problem &problem, const Draft &draft) {
   return llvm::make_error<llvm::StringError>(text, llvm::inconvertibleErrorCode());
 }
 
-/// Leaves ever more room unused until the stays pack. At worst each is one step long, which always packs.
+/// Leaves ever more room unused until the stays pack. At worst each serves one step, and those stack.
 llvm::Expected<Plan> searchAndPack(const Problem &problem, Drafter &drafter) {
   Search search(problem, drafter);
   search.explore();
@@ -98,11 +116,12 @@ llvm::Expected<Plan> searchAndPack(const Problem &problem, Drafter &drafter) {
 
 Footprint footprint(const Problem &problem) {
   const Draft draft = Drafter(problem).draftUnlimited();
-  const LargestCall largest = largestCall(problem, true);
+  const LargestCall largest = problem.largestCall();
   return {draft.placement.residents.end + packQuickly(blocksOf(draft)).height, largest.room, largest.call};
 }
 
-llvm::Expected<Plan> solve(const Problem &problem) {
+llvm::Expected<Plan> solve(const Problem &measured) {
+  const Problem problem = withDependableRates(measured);
   Drafter drafter(problem);
   if (problem.recomputation != Recomputation::Always)
     if (std::optional<Plan> plan = planInPlace(problem, drafter))

@@ -1,0 +1,2 @@
+add_executable(solver_benchmark SolverBenchmark.cpp)
+target_link_libraries(solver_benchmark PRIVATE memopt_test_graphs benchmark::benchmark)

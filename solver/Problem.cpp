@@ -1,0 +1,28 @@
+#include "solver/Problem.h"
+
+namespace memopt::solver {
+
+Bytes Problem::ownRoom(CallIndex call) const {
+  Bytes own;
+  for (const Use &use : calls[call].uses)
+    own += room(use.buffer);
+  return own;
+}
+
+LargestCall Problem::largestCall() const {
+  LargestCall largest;
+  for (CallIndex call = 0; call < updateBegin; ++call)
+    if (const Bytes own = ownRoom(call); largest.call < 0 || own > largest.room)
+      largest = {call, own};
+  return largest;
+}
+
+bool Problem::needsVerdict() const {
+  for (size_t call = updateBegin; call < calls.size(); ++call)
+    for (const Use &use : calls[call].uses)
+      if (buffers[use.buffer].lifetime == Lifetime::Output)
+        return true;
+  return false;
+}
+
+} // namespace memopt::solver
