@@ -201,9 +201,18 @@ void Model::Impl::setLearningRate(double learningRate) {
   control->setLearningRate(learningRate);
 }
 
-std::vector<at::Tensor> Model::Impl::readState(bool consume) {
+runtime::Store &Model::Impl::settledStore() {
   flush();
   store.arrange(store.residents());
+  return store;
+}
+
+std::string Model::Impl::changedAttributes() { return {}; }
+
+void Model::Impl::restoreAttributes(const std::string &) {}
+
+std::vector<at::Tensor> Model::Impl::readState(bool consume) {
+  settledStore();
   if (consume)
     for (Plan &plan : plans)
       plan.executor.reset();

@@ -21,6 +21,14 @@ public:
   /// One host copy for each of the compiler's tensors. After `consume`, nothing else may be called.
   std::vector<at::Tensor> readState(bool consume);
 
+  /// The store, with every update applied and every buffer's data at its home, to read or to overwrite.
+  runtime::Store &settledStore();
+  runtime::UpdateControl &updateControl() { return *control; }
+
+  /// The attributes that forward has assigned to, pickled; empty if there are none.
+  std::string changedAttributes();
+  void restoreAttributes(const std::string &pickled);
+
   const api::Compiled &examplePlan() const { return plans.front().compiled; }
   const api::Compiler &compiler() const { return planner; }
   const Options &settings() const { return options; }

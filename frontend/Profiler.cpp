@@ -263,14 +263,16 @@ Profile Profiler::run(const ir::Graph &graph, const ir::Node &call) {
     return profile;
   }
   profile.time = std::min(coldTime, device.measure(runOnce));
-  // Repeats hide the timer's own cost from a short kernel.
-  const auto repeats =
-      static_cast<int>(std::min(Seconds(2e-3) / profile.time, where().is_cpu() ? 2.0 : 12.0));
-  if (repeats > 1)
-    profile.time = std::min(profile.time, device.measure([&] {
+  // Repeats hide the timer's own cost from a short kernel. A long one is kept running until a GPU has
+  // dropped to the clock that its power limit allows, as it does in a real step.
+  const bool throttles = !where().is_cpu() && profile.time > Seconds(150e-6);
+  const auto repeats = static_cast<int>(throttles ? Seconds(40e-3) / profile.time
+                                                  : std::min(Seconds(2e-3) / profile.time, 12.0));
+  if (repeats > 1 && !where().is_cpu())
+    profile.time = device.measure([&] {
       for (int repeat = 0; repeat < repeats; ++repeat)
         runOnce();
-    }) / repeats);
+    }) / repeats;
   return profile;
 }
 

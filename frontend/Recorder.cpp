@@ -102,7 +102,7 @@ void Recorder::record(llvm::function_ref<void()> work) {
     throw;
   } catch (const std::exception &error) {
     if (failure)
-      throw Failure(*failure);
+      std::rethrow_exception(failure);
     throw Failure("the model fails on these inputs" + (module.empty() ? "" : " in " + module) + ": " +
                       runtime::causeOf(error),
                   "check the inputs' shapes and types against the model");
@@ -110,14 +110,14 @@ void Recorder::record(llvm::function_ref<void()> work) {
 }
 
 void Recorder::refuse(const std::string &what, const std::string &hint) const {
-  throw Failure(what + (module.empty() ? "" : " (in " + module + ")"), hint);
+  throw NotReplayable(what + (module.empty() ? "" : " (in " + module + ")"), hint);
 }
 
 void Recorder::handle(const c10::OperatorHandle &op, Stack &stack) {
   try {
     dispatch(op, stack);
-  } catch (const Failure &error) {
-    failure = error.what();
+  } catch (const Failure &) {
+    failure = std::current_exception();
     throw;
   }
 }

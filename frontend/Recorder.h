@@ -89,7 +89,7 @@ private:
   std::unordered_map<int64_t, std::string> moduleOfSequence;
   int64_t firstSequence = 0;
   int32_t draws = 0;
-  std::optional<std::string> failure; ///< Kept aside, because TorchScript rewraps exceptions.
+  std::exception_ptr failure; ///< Kept aside, because TorchScript rewraps exceptions.
 };
 
 } // namespace memopt::frontend

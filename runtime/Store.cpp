@@ -227,6 +227,14 @@ Memory Store::contents(const Key &key) {
   return copy;
 }
 
+void Store::access(Role role, const std::string &name, bool writes,
+                   llvm::function_ref<void(std::byte *)> use) {
+  const Memory data = contents({role, name});
+  use(data.get());
+  if (const Entry &entry = entries.at({role, name}); writes && !entry.host)
+    transfer(Direction::ToDevice, entry, data.get());
+}
+
 void Store::readChunk(const passes::Chunk &chunk, std::map<std::string, at::Tensor> &values) {
   const Memory weights = contents({Role::Parameter, chunk.name});
   std::pair<int32_t, Memory> slice{-1, nullptr};

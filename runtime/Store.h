@@ -55,6 +55,12 @@ public:
   /// Host memory for what one run offloads. Plans share it, since one runs at a time.
   Memory spillSpace(Bytes size);
 
+  /// Calls `use` with host memory that holds a buffer's data, wherever its home is. With `writes`, what `use`
+  /// leaves there becomes its data. The store must have been arranged.
+  void access(ir::Role role, const std::string &name, bool writes, llvm::function_ref<void(std::byte *)> use);
+
+  const StateTensor &tensor(ir::Role role, const std::string &name) const { return tensors.at({role, name}); }
+
   /// Host copies of the parameters and module buffers in their original types, by name. With `consume`, each
   /// chunk's state is freed as it is read, and the store is of no further use.
   std::map<std::string, at::Tensor> read(bool consume);

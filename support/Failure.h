@@ -14,4 +14,10 @@ public:
   Failure(const std::string &cause, const std::string &hint) : runtime_error(cause + "\nhint: " + hint) {}
 };
 
+/// A recording of the model's step would not do what the model does next time. Paged mode can run it.
+class NotReplayable : public Failure {
+public:
+  using Failure::Failure;
+};
+
 } // namespace memopt

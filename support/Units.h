@@ -12,7 +12,8 @@ namespace memopt {
 struct Bytes {
   int64_t count = 0;
 
-  friend constexpr auto operator<=>(Bytes, Bytes) = default;
+  friend constexpr std::strong_ordering operator<=>(Bytes a, Bytes b) { return a.count <=> b.count; }
+  friend constexpr bool operator==(Bytes, Bytes) = default;
   friend constexpr Bytes operator+(Bytes a, Bytes b) { return {a.count + b.count}; }
   friend constexpr Bytes operator-(Bytes a, Bytes b) { return {a.count - b.count}; }
   friend constexpr Bytes operator*(Bytes a, int64_t times) { return {a.count * times}; }

@@ -48,6 +48,11 @@ enum class Backend : uint8_t { Auto, Cuda, Cpu };   ///< Auto is CUDA where ther
 enum class Amp : uint8_t { Auto, Off, Bf16, Fp16 }; ///< Auto is bf16 on CUDA and off on the CPU.
 enum class Solver : uint8_t { Async, Sync };
 enum class Recompute : uint8_t { Auto, Always, Never };
+enum class Mode : uint8_t {
+  Auto,
+  Planned,
+  Paged
+}; ///< Auto plans a model unless a replay would differ from eager.
 enum class Optimizer : uint8_t { AdamW, Adam, Sgd };
 
 using Inputs = std::vector<c10::IValue>;
@@ -61,6 +66,7 @@ struct Options {
   Amp amp = Amp::Auto;
   Solver solver = Solver::Async;
   Recompute recompute = Recompute::Auto;
+  Mode mode = Mode::Auto;
   std::optional<int64_t> hostBudget; ///< By default, what the machine or its cgroup has free.
   bool infer = false;                ///< Plan the forward pass alone, and keep no optimizer state.
   bool exact = false;                ///< Make no rewrite that changes rounding.
@@ -95,8 +101,11 @@ struct StepResult {
 
 /// Facts about the plan for the example inputs. Sizes are bytes; copies and times are per update.
 struct Report {
-  std::string device; ///< "cuda" or "cpu".
-  std::string amp;    ///< "bf16", "fp16" or "off".
+  std::string
+      mode; ///< "planned" or "paged". Paged figures are measured on a trial step, and have no prediction.
+  std::string pagedBecause; ///< What kept the model from being planned.
+  std::string device;       ///< "cuda" or "cpu".
+  std::string amp;          ///< "bf16", "fp16" or "off".
   int64_t budgetBytes = 0;
   int64_t arenaBytes = 0;    ///< The end of the highest range in the plan.
   int64_t livePeakBytes = 0; ///< The most of that in use at once.
