@@ -84,7 +84,7 @@ frontend::Captured Compiler::captureLogical(const Inputs &inputs, Purpose purpos
   for (const ir::Buffer &resident : store.residents())
     held = std::max(held, *resident.resident + aligned(resident.size));
   profiler->setScratch(store.arena() + held.count, store.arenaSize() - held);
-  frontend::CaptureOptions how{purpose == Purpose::Train, ampType(options.amp), options.exact};
+  frontend::StepOptions how{purpose == Purpose::Train, ampType(options.amp), options.exact};
   if (purpose != Purpose::Forward) {
     how.loss = options.loss;
     how.targets = options.targets;

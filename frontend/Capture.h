@@ -2,19 +2,11 @@
 /// Captures one step of a model as a logical graph, without allocating any of its tensors.
 #pragma once
 
+#include "frontend/Profiler.h"
 #include "frontend/State.h"
+#include "frontend/Step.h"
 
 namespace memopt::frontend {
-
-struct CaptureOptions {
-  bool train = true;            ///< Capture backward too. Otherwise gradient mode is off.
-  std::optional<ir::DType> amp; ///< The type that autocast computes in.
-  bool exact = false;
-  /// Turns the model's result and the last `targets` inputs into the loss. If not set, that is the first
-  /// result.
-  std::function<at::Tensor(const c10::IValue &, const runtime::Stack &)> loss;
-  size_t targets = 0;
-};
 
 /// A view of one of the graph's input or output buffers.
 struct Port {
@@ -28,13 +20,14 @@ inline constexpr llvm::StringLiteral kSeedName = "seed";
 struct Captured {
   ir::Graph graph; ///< Not yet chunked: each gradient ends in a `memopt.gradient`.
   std::vector<runtime::StateTensor> constants;
-  std::vector<Port> inputs;  ///< For each defined tensor in the inputs.
-  std::vector<Port> outputs; ///< The same for `result`. In training, the loss as a double.
-  c10::IValue result;        ///< What the step returns, with stand-ins for its tensors.
+  std::vector<Port> inputs;            ///< For each defined tensor in the inputs.
+  std::vector<Port> outputs;           ///< The same for `result`. In training, the loss as a double.
+  c10::IValue result;                  ///< What the step returns, with stand-ins for its tensors.
+  std::vector<Assignment> assignments; ///< To make after the step. They hold no tensors.
 };
 
 /// Only the shapes of `inputs` are used. Throws `Failure` where a replay could differ from eager.
 Captured capture(Source &source, const std::vector<ModelTensor> &state, const runtime::Stack &inputs,
-                 const CaptureOptions &options, Profiler &profiler);
+                 const StepOptions &options, Profiler &profiler);
 
 } // namespace memopt::frontend

@@ -14,20 +14,22 @@
 namespace memopt::frontend {
 namespace {
 
-/// A thread that the model forks inherits the dispatch keys, but no recorder.
-Recorder &recorder() {
-  if (!Recorder::current())
+/// A thread that the model forks inherits the dispatch keys, but no interceptor.
+Interceptor &interceptor() {
+  if (!Interceptor::current())
     throw Failure("the model runs operators on a second thread", "remove torch.jit.fork from it");
-  return *Recorder::current();
+  return *Interceptor::current();
 }
 
-void record(const c10::OperatorHandle &op, torch::jit::Stack *stack) { recorder().handle(op, *stack); }
+void record(const c10::OperatorHandle &op, torch::jit::Stack *stack) { interceptor().handle(op, *stack); }
 
 at::Tensor attention(const at::Tensor &query, const at::Tensor &key, const at::Tensor &value,
                      const std::optional<at::Tensor> &mask, double dropout, bool causal,
                      std::optional<double> scale, bool grouped) {
   const c10::impl::ExcludeDispatchKeyGuard below(kRewriteKey);
-  const Attention call = simplify(recorder(), {query, key, value, mask, dropout, causal, scale, grouped});
+  Attention call{query, key, value, mask, dropout, causal, scale, grouped};
+  if (auto *recorder = dynamic_cast<Recorder *>(&interceptor()))
+    call = simplify(*recorder, std::move(call));
   return at::scaled_dot_product_attention(call.query, call.key, call.value, call.mask, call.dropout,
                                           call.causal, call.scale, call.grouped);
 }
@@ -60,7 +62,7 @@ leanConvolutionBackward(const at::Tensor &gradient, const at::Tensor &input, con
   const c10::impl::ExcludeDispatchKeyGuard below(kRewriteKey);
   const bool plain = weight.dim() == 4 && !transposed && groups == 1 && stride.size() == 2 &&
                      padding.size() == 2 && c10::multiply_integers(dilation) == 1;
-  if (plain && weight.is_cpu() && !recorder().exact && weight.numel() > input.numel() + gradient.numel())
+  if (plain && weight.is_cpu() && !interceptor().exact && weight.numel() > input.numel() + gradient.numel())
     return at::_slow_conv2d_backward(gradient, input, weight, weight.sizes().slice(2), stride, padding,
                                      wanted);
   return at::convolution_backward(gradient, input, weight, biasSizes, stride, padding, dilation, transposed,

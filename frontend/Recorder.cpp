@@ -2,17 +2,14 @@
 
 #include "frontend/ConstantFolding.h"
 #include "frontend/Dispatch.h"
+#include "frontend/Schemas.h"
 #include "runtime/Tensors.h"
 #include "support/Failure.h"
 
-#include <ATen/SequenceNumber.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <c10/core/AutogradState.h>
 #include <llvm/ADT/STLExtras.h>
-#include <llvm/ADT/ScopeExit.h>
 #include <llvm/ADT/StringExtras.h>
 #include <llvm/Support/xxhash.h>
-#include <torch/csrc/autograd/function.h>
 
 namespace memopt::frontend {
 namespace {
@@ -24,50 +21,8 @@ using runtime::Stack;
 constexpr const char *kFixedSequenceHint =
     "mem-opt needs the same operators and shapes in every step; use torch.where or a mask instead";
 
-thread_local Recorder *currentRecorder = nullptr;
-
-const c10::IValue *argumentNamed(const c10::FunctionSchema &schema, c10::ArrayRef<c10::IValue> arguments,
-                                 const char *name) {
-  const std::optional<int> index = schema.argumentIndexWithName(name);
-  return index ? &arguments[*index] : nullptr;
-}
-
-/// Schemas cannot be trusted here: batch norm updates its running statistics without saying so.
-Access accessOf(const c10::FunctionSchema &schema, c10::ArrayRef<c10::IValue> arguments, size_t index) {
-  const c10::Argument &formal = schema.arguments()[index];
-  const llvm::StringRef op = schema.name();
-  if (op.contains("batch_norm") && (formal.name() == "running_mean" || formal.name() == "running_var")) {
-    const c10::IValue *training = argumentNamed(schema, arguments, "training");
-    const bool onlyReads = op.contains("backward") || op.contains("_no_") || op.contains("functional") ||
-                           (training && !training->toBool());
-    return onlyReads ? Access::Read : Access::Effect;
-  }
-  return formal.alias_info() && formal.alias_info()->isWrite() ? Access::Write : Access::Read;
-}
-
-bool onlyMovesMetadata(const c10::OperatorHandle &op) {
-  const c10::FunctionSchema &schema = op.schema();
-  const bool aliases = !schema.returns().empty() && schema.returns()[0].alias_info();
-  return (aliases && !schema.is_mutable()) || op.hasTag(at::Tag::inplace_view) ||
-         schema.name() == "aten::_unsafe_view" || schema.name() == "aten::_has_compatible_shallow_copy_type";
-}
-
-/// Autograd normally takes such a call apart before it gets here.
-bool isComposite(const c10::OperatorHandle &op, c10::Device device) {
-  return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
-         !op.hasKernelForDispatchKey(device.is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
-}
-
-/// Attention is tagged as random even with dropout off.
-bool drawsNumbers(const c10::OperatorHandle &op, c10::ArrayRef<c10::IValue> arguments) {
-  const c10::IValue *dropout = argumentNamed(op.schema(), arguments, "dropout_p");
-  return op.hasTag(at::Tag::nondeterministic_seeded) &&
-         !(dropout && dropout->isDouble() && dropout->toDouble() == 0);
-}
-
 void forbidDataAccess(const c10::Storage &storage) {
-  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
-      "the model reads a tensor's memory outside any operator, which mem-opt cannot capture");
+  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(kNoDataMessage.str());
 }
 
 } // namespace
@@ -80,46 +35,11 @@ struct Recorder::PendingCall {
   std::map<int32_t, at::Tensor> resultOfRequest;
 };
 
-Recorder::Recorder(Profiler &profiler, bool exact) : exact(exact), profiler(profiler) {}
-
-Recorder *Recorder::current() { return currentRecorder; }
-
-void Recorder::record(llvm::function_ref<void()> work) {
-  registerWithDispatcher();
-  c10::AutogradState &autograd = c10::AutogradState::get_tls_state();
-  const auto restore = llvm::make_scope_exit([&autograd, threads = autograd.get_multithreading_enabled()] {
-    autograd.set_multithreading_enabled(threads);
-    currentRecorder = nullptr;
-  });
-  // Backward must stay on this thread: the recorder, the allocator hook and cuBLAS's handle are its own.
-  autograd.set_multithreading_enabled(false);
-  currentRecorder = this;
-  firstSequence = static_cast<int64_t>(at::sequence_number::peek());
-  try {
-    const c10::impl::IncludeDispatchKeyGuard keys(c10::DispatchKeySet({kRecordKey, kRewriteKey}));
-    work();
-  } catch (const Failure &) {
-    throw;
-  } catch (const std::exception &error) {
-    if (failure)
-      std::rethrow_exception(failure);
-    throw Failure("the model fails on these inputs" + (module.empty() ? "" : " in " + module) + ": " +
-                      runtime::causeOf(error),
-                  "check the inputs' shapes and types against the model");
-  }
-}
+Recorder::Recorder(Profiler &profiler, bool exact)
+    : Interceptor(profiler.where(), exact), profiler(profiler) {}
 
 void Recorder::refuse(const std::string &what, const std::string &hint) const {
   throw NotReplayable(what + (module.empty() ? "" : " (in " + module + ")"), hint);
-}
-
-void Recorder::handle(const c10::OperatorHandle &op, Stack &stack) {
-  try {
-    dispatch(op, stack);
-  } catch (const Failure &) {
-    failure = std::current_exception();
-    throw;
-  }
 }
 
 void Recorder::dispatch(const c10::OperatorHandle &op, Stack &stack) {
@@ -435,15 +355,7 @@ std::optional<at::Tensor> Recorder::knownValue(const at::Tensor &tensor) const {
 
 void Recorder::append(ir::Node node) {
   node.phase = phase;
-  if (const std::shared_ptr<torch::autograd::Node> backward = torch::autograd::get_current_node()) {
-    const bool hasForward = backward->sequence_nr() != UINT64_MAX;
-    node.sequence = hasForward ? static_cast<int64_t>(backward->sequence_nr()) - firstSequence : -1;
-    if (hasForward)
-      module = moduleOfSequence[node.sequence];
-  } else if (phase == ir::Phase::Forward) {
-    node.sequence = static_cast<int64_t>(at::sequence_number::peek()) - 1 - firstSequence;
-    moduleOfSequence.try_emplace(node.sequence, module);
-  }
+  node.sequence = sequence;
   node.module = module;
   for (ir::Operand &operand : node.operands) {
     if (!operand.changes())

@@ -5,6 +5,7 @@
 /// of the graph, so a view needs no node and aliasing is exact.
 #pragma once
 
+#include "frontend/Interceptor.h"
 #include "frontend/Profiler.h"
 #include "runtime/Store.h"
 
@@ -12,24 +13,15 @@ namespace memopt::frontend {
 
 enum class MaskKind : uint8_t { Other, HidesNothing, Causal };
 
-class Recorder {
+class Recorder final : public Interceptor {
 public:
   Recorder(Profiler &profiler, bool exact);
-
-  /// Runs `work` with this thread's calls recorded, those of autograd included. Throws `Failure`.
-  void record(llvm::function_ref<void()> work);
-
-  /// The recorder that is recording this thread, if any.
-  static Recorder *current();
-
-  /// The dispatcher's entry: replaces the arguments on `stack` with stand-ins for the results.
-  void handle(const c10::OperatorHandle &op, runtime::Stack &stack);
 
   /// A stand-in for a new buffer that `view` fills.
   at::Tensor addBuffer(ir::Role role, std::string name, ir::Operand view, std::optional<WeightFormat> = {});
 
   /// A stand-in on the device for the present value of a real tensor.
-  at::Tensor addConstant(const at::Tensor &value);
+  at::Tensor addConstant(const at::Tensor &value) override;
 
   /// Another stand-in for the buffer of `view`, unknown to autograd.
   at::Tensor standIn(const ir::Operand &view);
@@ -48,13 +40,8 @@ public:
   /// Stamps `node` with the present phase, module and sequence number, and appends it.
   void append(ir::Node node);
 
-  c10::Device device() const { return profiler.where(); }
-
   ir::Graph graph;
   std::vector<runtime::StateTensor> constants;
-  ir::Phase phase = ir::Phase::Forward;
-  std::string module;
-  const bool exact;                                    ///< Make no rewrite that changes rounding.
   std::vector<std::pair<ir::Operand, MaskKind>> masks; ///< The attention masks that have been looked at.
 
 private:
@@ -64,7 +51,7 @@ private:
     ir::BufferId buffer;
   };
 
-  void dispatch(const c10::OperatorHandle &op, runtime::Stack &stack);
+  void dispatch(const c10::OperatorHandle &op, runtime::Stack &stack) override;
   bool runsForReal(const c10::OperatorHandle &op, c10::ArrayRef<c10::IValue> arguments) const;
   void runForReal(const c10::OperatorHandle &op, runtime::Stack &stack);
   void growEmptyTensor(c10::ArrayRef<c10::IValue> arguments);
@@ -86,10 +73,7 @@ private:
   std::unordered_map<const c10::StorageImpl *, c10::Storage> madeForReal; ///< By calls that were folded.
   std::unordered_map<std::string, ir::Operand> constantViews;
   std::unordered_map<ir::BufferId, std::pair<int32_t, size_t>> writes; ///< Its version and last writer.
-  std::unordered_map<int64_t, std::string> moduleOfSequence;
-  int64_t firstSequence = 0;
   int32_t draws = 0;
-  std::exception_ptr failure; ///< Kept aside, because TorchScript rewraps exceptions.
 };
 
 } // namespace memopt::frontend

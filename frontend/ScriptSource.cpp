@@ -2,16 +2,18 @@
 /// A TorchScript module as a `Source`. Its `forward` is inlined into a private graph, which the interpreter
 /// runs with no optimisation: the optimising executor departs from eager under dropout.
 
+#include "frontend/ScriptGraph.h"
 #include "frontend/Source.h"
 #include "runtime/Tensors.h"
 #include "support/Failure.h"
 
-#include <torch/csrc/jit/api/function_impl.h>
+#include <llvm/ADT/STLExtras.h>
 #include <torch/csrc/jit/api/module.h>
-#include <torch/csrc/jit/ir/constants.h>
-#include <torch/csrc/jit/runtime/custom_operator.h>
 #include <torch/csrc/jit/runtime/graph_executor.h>
 #include <torch/csrc/jit/runtime/interpreter.h>
+#include <torch/csrc/jit/serialization/pickle.h>
+
+#include <set>
 
 namespace memopt::frontend {
 namespace {
@@ -19,10 +21,6 @@ namespace {
 namespace jit = torch::jit;
 using ObjectPtr = c10::intrusive_ptr<c10::ivalue::Object>;
 using Replace = llvm::function_ref<at::Tensor(const at::Tensor &, const std::string &name, bool isParameter)>;
-
-std::string join(const std::string &path, const std::string &name) {
-  return path.empty() || name.empty() ? path + name : path + "." + name;
-}
 
 /// Copies a tree of objects with its tensors replaced. An object that stands in two places stays one, but its
 /// tensors are visited under each name.
@@ -77,93 +75,33 @@ bool sameValue(const c10::IValue &a, const c10::IValue &b) {
   return a.isTensor() ? b.isTensor() && a.toTensor().is_same(b.toTensor()) : a.isSameIdentity(b) || a == b;
 }
 
-/// Assignments do not pass the dispatcher, so a replay would miss them.
-void refuseChangedAttributes(const ObjectPtr &before, const ObjectPtr &after, const std::string &path = {}) {
+/// An attribute that differs between two trees. Assignments do not pass the dispatcher, so only this finds
+/// them.
+struct Change {
+  std::string name;
+  c10::IValue old, now;
+};
+
+void findChanges(const ObjectPtr &before, const ObjectPtr &after, const std::string &path,
+                 std::vector<Change> &changes) {
   for (size_t slot = 0; slot < before->type()->numAttributes(); ++slot) {
     const c10::IValue &old = before->getSlot(slot), &now = after->getSlot(slot);
     const std::string name = join(path, before->type()->getAttributeName(slot));
     if (old.isObject() && now.isObject() && !old.isCustomClass())
-      refuseChangedAttributes(old.toObject(), now.toObject(), name);
+      findChanges(old.toObject(), now.toObject(), name, changes);
+    else if (now.isObject() && !now.isSameIdentity(old))
+      throw Failure("forward assigns an object to the attribute " + name,
+                    "create it in the module's constructor");
     else if (!sameValue(old, now))
-      throw Failure("forward assigns to the attribute " + name + ", so each step would differ from the last",
-                    "keep that state in a registered buffer and change it in place");
+      changes.push_back({name, old, now});
   }
 }
 
-/// An operator that tells the recorder which module the interpreter is in.
-c10::Symbol enterModuleOperator() {
-  static const jit::RegisterOperators *const registration = new jit::RegisterOperators({jit::Operator(
-      "memopt::enter_module(str path) -> ()",
-      [](jit::Stack &stack) {
-        const c10::IValue path = jit::pop(stack);
-        if (Recorder *recorder = Recorder::current())
-          recorder->module = path.toStringRef();
-      },
-      c10::AliasAnalysisKind::CONSERVATIVE)});
-  (void)registration;
-  return c10::Symbol::fromQualString("memopt::enter_module");
-}
-
-std::string attributePath(const jit::Value *object) {
-  const jit::Node *node = object->node();
-  return node->kind() == c10::prim::GetAttr ? join(attributePath(node->input()), node->s(c10::attr::name))
-                                            : "";
-}
-
-/// The script function that `node` calls, or null.
-jit::GraphFunction *calleeOf(jit::Node *node) {
-  if (node->kind() == c10::prim::CallFunction)
-    return jit::tryToGraphFunction(*node->input(0)->type()->expectRef<c10::FunctionType>().function());
-  const auto type =
-      node->kind() == c10::prim::CallMethod ? node->input(0)->type()->cast<c10::ClassType>() : nullptr;
-  return type ? jit::tryToGraphFunction(type->getMethod(node->s(c10::attr::name))) : nullptr;
-}
-
-void inlineCalls(jit::Block *block, const std::string &path) {
-  jit::Graph &graph = *block->owningGraph();
-  for (auto at = block->nodes().begin(); at != block->nodes().end();) {
-    jit::Node *node = *at++;
-    for (jit::Block *inner : node->blocks())
-      inlineCalls(inner, path);
-    const jit::GraphFunction *callee = calleeOf(node);
-    if (!callee)
-      continue;
-    const bool isMethod = node->kind() == c10::prim::CallMethod;
-    const std::string calleePath = isMethod ? join(path, attributePath(node->input(0))) : path;
-    const std::shared_ptr<jit::Graph> body = callee->graph()->copy();
-    inlineCalls(body->block(), calleePath);
-
-    const jit::WithInsertPoint here(node);
-    const auto enter = [&](const std::string &module) {
-      if (calleePath != path)
-        graph.insertNode(graph.create(enterModuleOperator(), {graph.insertConstant(module)}, 0));
-    };
-    enter(calleePath);
-    const std::vector<jit::Value *> results =
-        jit::insertGraph(graph, *body, node->inputs().slice(isMethod ? 0 : 1));
-    enter(path);
-    for (size_t index = 0; index < results.size(); ++index)
-      node->output(index)->replaceAllUsesWith(results[index]);
-    node->destroy();
-  }
-}
-
-/// A trace bakes in its device, and holds its constant tensors there. Those with no dimensions are mostly
-/// sizes, and stay on the host.
-void retarget(jit::Block *block, Recorder &recorder) {
-  for (jit::Node *node : block->nodes()) {
-    for (jit::Block *inner : node->blocks())
-      retarget(inner, recorder);
-    if (node->kind() != c10::prim::Constant || !node->hasAttribute(c10::attr::value))
-      continue;
-    if (node->output()->type()->kind() == c10::TypeKind::DeviceObjType) {
-      node->s_(c10::attr::value, recorder.device().str());
-    } else if (node->kindOf(c10::attr::value) == jit::AttributeKind::t) {
-      const at::Tensor value = node->t(c10::attr::value);
-      if (value.defined())
-        node->t_(c10::attr::value, value.dim() == 0 ? value.cpu().clone() : recorder.addConstant(value));
-    }
-  }
+/// The object that has the attribute at a dotted path, and the attribute's own name.
+std::pair<ObjectPtr, std::string> ownerOf(ObjectPtr object, llvm::StringRef path) {
+  for (; path.contains('.'); path = path.split('.').second)
+    object = object->getAttr(path.split('.').first.str()).toObject();
+  return {std::move(object), path.str()};
 }
 
 class ScriptSource final : public Source {
@@ -173,7 +111,7 @@ public:
       throw Failure("the module has no forward method", "trace or script a module that has one");
     forward = module.get_method("forward").graph()->copy();
     schema = module.get_method("forward").function().getSchema();
-    inlineCalls(forward->block(), "");
+    inlineCalls(forward->block());
     const auto toPlaceholder = [this](const at::Tensor &tensor, const std::string &name, bool isParameter) {
       const size_t index = table.add(name, tensor, isParameter);
       if (index == placeholders.size())
@@ -186,27 +124,118 @@ public:
 
   std::vector<SourceTensor> takeTensors() override { return std::exchange(table, {}).tensors; }
 
-  void with(Recorder &recorder, const std::vector<at::Tensor> &standIns, Work work) override {
-    const jit::GraphOptimizerEnabledGuard unoptimized(false);
-    const std::shared_ptr<jit::Graph> graph = forward->copy();
-    retarget(graph->block(), recorder);
-    const jit::Code code(graph, "forward");
-    const auto run = [&](const runtime::Stack &inputs) {
-      const ObjectPtr self = fill(standIns);
-      runtime::Stack stack = withSelf(self, inputs);
-      jit::InterpreterState(code).run(stack);
-      refuseChangedAttributes(fill(standIns), self);
-      return stack.front();
-    };
-    recorder.record([&] { work(run, standIns); });
+  std::unique_ptr<Binding> bind(Interceptor &interceptor, std::vector<at::Tensor> standIns) override {
+    return std::make_unique<Interpreter>(*this, interceptor, std::move(standIns));
   }
 
-  jit::Module rebuild(const std::vector<at::Tensor> &values) const override { return {fill(values)}; }
+  void assign(const std::vector<Assignment> &assignments) override {
+    for (const Assignment &assignment : assignments) {
+      const auto [owner, name] = ownerOf(skeleton, assignment.name);
+      owner->setAttr(name, assignment.value);
+      assigned.insert(assignment.name);
+    }
+  }
+
+  std::string pickleAssignments() const override {
+    std::vector<c10::IValue> items;
+    for (const std::string &path : assigned) {
+      const auto [owner, name] = ownerOf(skeleton, path);
+      items.insert(items.end(), {path, owner->getAttr(name)});
+    }
+    if (items.empty())
+      return {};
+    const std::vector<char> bytes = jit::pickle_save(c10::ivalue::Tuple::create(std::move(items)));
+    return {bytes.begin(), bytes.end()};
+  }
+
+  void restoreAssignments(const std::string &pickled) override {
+    if (pickled.empty())
+      return;
+    const c10::IValue loaded = jit::pickle_load({pickled.begin(), pickled.end()});
+    const auto &items = loaded.toTupleRef().elements();
+    for (size_t index = 0; index + 1 < items.size(); index += 2)
+      assign({{items[index].toStringRef(), items[index + 1]}});
+  }
+
+  jit::Module rebuild(const std::vector<at::Tensor> &values) const override {
+    return {fill(values, [](const at::Tensor &assigned) { return assigned.clone(); })};
+  }
 
 private:
-  ObjectPtr fill(const std::vector<at::Tensor> &values) const {
-    const auto toValue = [&](const at::Tensor &placeholder, const std::string &, bool) {
-      return values[indices.at(placeholder.unsafeGetTensorImpl())];
+  class Interpreter final : public Binding {
+  public:
+    Interpreter(ScriptSource &source, Interceptor &interceptor, std::vector<at::Tensor> standIns)
+        : source(source), interceptor(interceptor), standIns(std::move(standIns)) {
+      const std::shared_ptr<jit::Graph> graph = source.forward->copy();
+      retarget(graph->block(), interceptor);
+      code = jit::Code(graph, "forward");
+    }
+
+    void run(Work work) override {
+      const jit::GraphOptimizerEnabledGuard unoptimized(false);
+      self = source.fill(standIns,
+                         [this](const at::Tensor &assigned) { return interceptor.addConstant(assigned); });
+      const auto forward = [this](const runtime::Stack &inputs) {
+        runtime::Stack stack = source.withSelf(self, inputs);
+        jit::InterpreterState(code).run(stack);
+        return stack.front();
+      };
+      interceptor.intercept([&] { work(forward, standIns); });
+      self.reset();
+    }
+
+    std::vector<Assignment> finishAssignments() override {
+      // A tensor that an earlier step assigned may have changed in place, so it always counts as changed.
+      std::vector<Change> changes;
+      findChanges(source.fill(standIns, [](const at::Tensor &assigned) { return assigned; }), self, "",
+                  changes);
+      const c10::AutoGradMode noGradients(false);
+      std::vector<Assignment> others;
+      std::vector<std::pair<at::Tensor, at::Tensor>> copies;
+      for (const Change &change : changes) {
+        if (replacesBuffer(change))
+          copies.emplace_back(change.old.toTensor(), change.now.toTensor().clone());
+        else
+          others.push_back({change.name, change.now});
+      }
+      for (const auto &[buffer, value] : copies)
+        buffer.copy_(value);
+      return others;
+    }
+
+  private:
+    /// Whether copying the new tensor into the old one leaves the same state as the assignment.
+    bool replacesBuffer(const Change &change) const {
+      if (!change.old.isTensor() || !change.now.isTensor())
+        return false;
+      const at::Tensor &old = change.old.toTensor(), &now = change.now.toTensor();
+      if (llvm::none_of(standIns, [&](const at::Tensor &own) { return own.is_same(old); }) ||
+          !now.defined() || old.requires_grad() || old.sizes() != now.sizes() ||
+          old.scalar_type() != now.scalar_type())
+        return false;
+      // Another attribute that holds the old tensor must not see the copy.
+      int namesOfOld = 0;
+      const auto count = [&](const at::Tensor &tensor, const std::string &, bool) {
+        namesOfOld += tensor.is_same(old);
+        return tensor;
+      };
+      ObjectCopier(count).copy(source.fill(standIns, [](const at::Tensor &assigned) { return assigned; }));
+      return namesOfOld == 1;
+    }
+
+    ScriptSource &source;
+    Interceptor &interceptor;
+    std::vector<at::Tensor> standIns;
+    jit::Code code;
+    ObjectPtr self;
+  };
+
+  /// The module with `values` for its own tensors. A tensor that forward assigned goes through `convert`.
+  ObjectPtr fill(const std::vector<at::Tensor> &values,
+                 llvm::function_ref<at::Tensor(const at::Tensor &)> convert) const {
+    const auto toValue = [&](const at::Tensor &tensor, const std::string &, bool) {
+      const auto found = indices.find(tensor.unsafeGetTensorImpl());
+      return found != indices.end() ? values[found->second] : convert(tensor);
     };
     return ObjectCopier(toValue).copy(skeleton);
   }
@@ -232,6 +261,7 @@ private:
   std::vector<at::Tensor> placeholders; ///< What the skeleton holds in place of each tensor.
   std::unordered_map<const c10::TensorImpl *, size_t> indices;
   ObjectPtr skeleton;
+  std::set<std::string> assigned;
 };
 
 } // namespace

@@ -35,18 +35,8 @@ public:
     return taken;
   }
 
-  void with(Recorder &recorder, const std::vector<at::Tensor> &standIns, Work work) override {
-    std::vector<at::Tensor> leaves, originals;
-    const auto restore = llvm::make_scope_exit([&] {
-      for (size_t index = 0; index < originals.size(); ++index)
-        leaves[index].set_data(originals[index]);
-    });
-    for (size_t index = 0; index < standIns.size(); ++index) {
-      const at::Tensor &leaf = leaves.emplace_back(table.tensors[index].value);
-      originals.push_back(leaf.variable_data());
-      leaf.set_data(standIns[index]);
-    }
-    recorder.record([&] { work(function, leaves); });
+  std::unique_ptr<Binding> bind(Interceptor &interceptor, std::vector<at::Tensor> standIns) override {
+    return std::make_unique<Swap>(*this, interceptor, std::move(standIns));
   }
 
   torch::jit::Module rebuild(const std::vector<at::Tensor> &values) const override {
@@ -74,6 +64,36 @@ public:
   }
 
 private:
+  /// The function holds its own tensors, so they take the stand-ins' data for as long as it runs.
+  class Swap final : public Binding {
+  public:
+    Swap(CallableSource &source, Interceptor &interceptor, std::vector<at::Tensor> standIns)
+        : source(source), interceptor(interceptor), standIns(std::move(standIns)) {}
+
+    void run(Work work) override {
+      std::vector<at::Tensor> leaves, originals;
+      const auto become = [](const at::Tensor &leaf, const at::Tensor &other) {
+        leaf.set_data(other);
+        leaf.set_requires_grad(other.requires_grad());
+      };
+      const auto restore = llvm::make_scope_exit([&] {
+        for (size_t index = 0; index < originals.size(); ++index)
+          become(leaves[index], originals[index]);
+      });
+      for (size_t index = 0; index < standIns.size(); ++index) {
+        const at::Tensor &leaf = leaves.emplace_back(source.table.tensors[index].value);
+        originals.push_back(leaf.variable_data().set_requires_grad(leaf.requires_grad()));
+        become(leaf, standIns[index]);
+      }
+      interceptor.intercept([&] { work(source.function, leaves); });
+    }
+
+  private:
+    CallableSource &source;
+    Interceptor &interceptor;
+    std::vector<at::Tensor> standIns;
+  };
+
   std::function<c10::IValue(const runtime::Stack &)> function;
   TensorTable table;
 };

@@ -2,7 +2,7 @@
 /// A model as capture sees it: its tensors, and a way to run it on stand-ins for them.
 #pragma once
 
-#include "frontend/Recorder.h"
+#include "frontend/Interceptor.h"
 
 namespace torch::jit {
 struct Module;
@@ -16,6 +16,29 @@ struct SourceTensor {
   bool isParameter = false;
 };
 
+/// A new value that forward gave to an attribute of a module.
+struct Assignment {
+  std::string name;
+  c10::IValue value;
+};
+
+/// A model with other tensors in place of its own.
+class Binding {
+public:
+  using Forward = llvm::function_ref<c10::IValue(const runtime::Stack &)>;
+  using Work = llvm::function_ref<void(Forward, const std::vector<at::Tensor> &leaves)>;
+
+  virtual ~Binding() = default;
+
+  /// Calls `work` under the interceptor, with a function that runs the model and with the model's tensors as
+  /// autograd sees them. Only those that were bound with `requires_grad` have it.
+  virtual void run(Work work) = 0;
+
+  /// To be called last in `work`. Where forward replaced a buffer with a tensor like it, copies that into the
+  /// buffer. Returns the other assignments, which are lost unless they are given to `Source::assign`.
+  virtual std::vector<Assignment> finishAssignments() { return {}; }
+};
+
 class Source {
 public:
   virtual ~Source() = default;
@@ -23,11 +46,15 @@ public:
   /// Each distinct view of a storage, once. A module's source gives them away, so that they can be freed.
   virtual std::vector<SourceTensor> takeTensors() = 0;
 
-  /// Calls `work` with a function that runs the model on `standIns`, one for each of its tensors, and with
-  /// the tensors that autograd then sees as the leaves.
-  using Forward = llvm::function_ref<c10::IValue(const runtime::Stack &)>;
-  using Work = llvm::function_ref<void(Forward, const std::vector<at::Tensor> &)>;
-  virtual void with(Recorder &recorder, const std::vector<at::Tensor> &standIns, Work work) = 0;
+  /// `standIns` has one tensor for each of the model's. The source and `interceptor` must outlive the result.
+  virtual std::unique_ptr<Binding> bind(Interceptor &interceptor, std::vector<at::Tensor> standIns) = 0;
+
+  /// Sets attributes. Any tensors in the values are on the host.
+  virtual void assign(const std::vector<Assignment> &) {}
+
+  /// Every attribute that was ever assigned, as bytes for `restoreAssignments`; empty if there is none.
+  virtual std::string pickleAssignments() const { return {}; }
+  virtual void restoreAssignments(const std::string &) {}
 
   /// A plain module that holds `values`, one for each of the model's tensors.
   virtual torch::jit::Module rebuild(const std::vector<at::Tensor> &values) const = 0;

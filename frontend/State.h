@@ -3,6 +3,7 @@
 #pragma once
 
 #include "frontend/Source.h"
+#include "runtime/Store.h"
 
 namespace memopt::frontend {
 

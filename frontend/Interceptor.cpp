@@ -1,0 +1,75 @@
+#include "frontend/Interceptor.h"
+
+#include "frontend/Dispatch.h"
+#include "runtime/Tensors.h"
+#include "support/Failure.h"
+
+#include <ATen/SequenceNumber.h>
+#include <c10/core/AutogradState.h>
+#include <llvm/ADT/ScopeExit.h>
+#include <torch/csrc/autograd/function.h>
+
+namespace memopt::frontend {
+namespace {
+
+thread_local Interceptor *currentInterceptor = nullptr;
+
+} // namespace
+
+Interceptor *Interceptor::current() { return currentInterceptor; }
+
+void Interceptor::intercept(llvm::function_ref<void()> work) {
+  registerWithDispatcher();
+  c10::AutogradState &autograd = c10::AutogradState::get_tls_state();
+  const auto restore = llvm::make_scope_exit([&autograd, threads = autograd.get_multithreading_enabled()] {
+    autograd.set_multithreading_enabled(threads);
+    currentInterceptor = nullptr;
+  });
+  // Backward must stay on this thread: the interceptor, the allocator hook and cuBLAS's handle are its own.
+  autograd.set_multithreading_enabled(false);
+  currentInterceptor = this;
+  firstSequence = static_cast<int64_t>(at::sequence_number::peek());
+  phase = ir::Phase::Forward;
+  module.clear();
+  moduleOfSequence.clear();
+  failure = nullptr;
+  try {
+    const c10::impl::IncludeDispatchKeyGuard keys(c10::DispatchKeySet({kRecordKey, kRewriteKey}));
+    work();
+  } catch (const Failure &) {
+    throw;
+  } catch (const std::exception &error) {
+    if (failure)
+      std::rethrow_exception(failure);
+    const std::string where = module.empty() ? "" : " in " + module;
+    if (llvm::StringRef(error.what()).contains(kNoDataMessage))
+      throw NotReplayable(kNoDataMessage.str() + where + ", as tolist() does",
+                          "use tensor operators instead");
+    throw Failure("the model fails on these inputs" + where + ": " + runtime::causeOf(error),
+                  "check the inputs' shapes and types against the model");
+  }
+}
+
+void Interceptor::handle(const c10::OperatorHandle &op, runtime::Stack &stack) {
+  locateCall();
+  try {
+    dispatch(op, stack);
+  } catch (const Failure &) {
+    failure = std::current_exception();
+    throw;
+  }
+}
+
+void Interceptor::locateCall() {
+  sequence = -1;
+  const std::shared_ptr<torch::autograd::Node> backward = torch::autograd::get_current_node();
+  if (backward && backward->sequence_nr() != UINT64_MAX) {
+    sequence = static_cast<int64_t>(backward->sequence_nr()) - firstSequence;
+    module = moduleOfSequence[sequence];
+  } else if (!backward && phase == ir::Phase::Forward) {
+    sequence = static_cast<int64_t>(at::sequence_number::peek()) - 1 - firstSequence;
+    moduleOfSequence.try_emplace(sequence, module);
+  }
+}
+
+} // namespace memopt::frontend

@@ -1,0 +1,97 @@
+#include "frontend/ScriptGraph.h"
+
+#include <torch/csrc/jit/api/function_impl.h>
+#include <torch/csrc/jit/ir/constants.h>
+#include <torch/csrc/jit/runtime/custom_operator.h>
+
+namespace memopt::frontend {
+namespace {
+
+namespace jit = torch::jit;
+
+/// An operator that tells the interceptor which module the interpreter is in.
+c10::Symbol enterModuleOperator() {
+  static const jit::RegisterOperators *const registration = new jit::RegisterOperators({jit::Operator(
+      "memopt::enter_module(str path) -> ()",
+      [](jit::Stack &stack) {
+        const c10::IValue path = jit::pop(stack);
+        if (Interceptor *interceptor = Interceptor::current())
+          interceptor->module = path.toStringRef();
+      },
+      c10::AliasAnalysisKind::CONSERVATIVE)});
+  (void)registration;
+  return c10::Symbol::fromQualString("memopt::enter_module");
+}
+
+std::string attributePath(const jit::Value *object) {
+  const jit::Node *node = object->node();
+  return node->kind() == c10::prim::GetAttr ? join(attributePath(node->input()), node->s(c10::attr::name))
+                                            : "";
+}
+
+/// The script function that `node` calls, or null.
+jit::GraphFunction *calleeOf(jit::Node *node) {
+  if (node->kind() == c10::prim::CallFunction)
+    return jit::tryToGraphFunction(*node->input(0)->type()->expectRef<c10::FunctionType>().function());
+  const auto type =
+      node->kind() == c10::prim::CallMethod ? node->input(0)->type()->cast<c10::ClassType>() : nullptr;
+  return type ? jit::tryToGraphFunction(type->getMethod(node->s(c10::attr::name))) : nullptr;
+}
+
+} // namespace
+
+std::string join(const std::string &path, const std::string &name) {
+  return path.empty() || name.empty() ? path + name : path + "." + name;
+}
+
+void inlineCalls(jit::Block *block, const std::string &path) {
+  jit::Graph &graph = *block->owningGraph();
+  for (auto at = block->nodes().begin(); at != block->nodes().end();) {
+    jit::Node *node = *at++;
+    for (jit::Block *inner : node->blocks())
+      inlineCalls(inner, path);
+    if (node->kind() == c10::prim::tolist) {
+      // It reads memory outside any operator. In paged mode, only a fresh result is sure to be there.
+      const jit::WithInsertPoint before(node);
+      node->replaceInput(0, graph.insert(c10::aten::clone, {node->input(0)}));
+    }
+    const jit::GraphFunction *callee = calleeOf(node);
+    if (!callee)
+      continue;
+    const bool isMethod = node->kind() == c10::prim::CallMethod;
+    const std::string calleePath = isMethod ? join(path, attributePath(node->input(0))) : path;
+    const std::shared_ptr<jit::Graph> body = callee->graph()->copy();
+    inlineCalls(body->block(), calleePath);
+
+    const jit::WithInsertPoint here(node);
+    const auto enter = [&](const std::string &module) {
+      if (calleePath != path)
+        graph.insertNode(graph.create(enterModuleOperator(), {graph.insertConstant(module)}, 0));
+    };
+    enter(calleePath);
+    const std::vector<jit::Value *> results =
+        jit::insertGraph(graph, *body, node->inputs().slice(isMethod ? 0 : 1));
+    enter(path);
+    for (size_t index = 0; index < results.size(); ++index)
+      node->output(index)->replaceAllUsesWith(results[index]);
+    node->destroy();
+  }
+}
+
+void retarget(jit::Block *block, Interceptor &interceptor) {
+  for (jit::Node *node : block->nodes()) {
+    for (jit::Block *inner : node->blocks())
+      retarget(inner, interceptor);
+    if (node->kind() != c10::prim::Constant || !node->hasAttribute(c10::attr::value))
+      continue;
+    if (node->output()->type()->kind() == c10::TypeKind::DeviceObjType) {
+      node->s_(c10::attr::value, interceptor.device().str());
+    } else if (node->kindOf(c10::attr::value) == jit::AttributeKind::t) {
+      const at::Tensor value = node->t(c10::attr::value);
+      if (value.defined())
+        node->t_(c10::attr::value, value.dim() == 0 ? value.cpu().clone() : interceptor.addConstant(value));
+    }
+  }
+}
+
+} // namespace memopt::frontend
