@@ -61,7 +61,7 @@ Draft Drafter::draft(const Strategy &strategy) {
   const Bytes limit = std::max(room - strategy.margin, Bytes{});
   const Bytes slack = problem.overlap ? scaled(limit, strategy.slack) : Bytes{};
   draft.stays = chooseStays(problem, draft.placement, draft.sequence, {limit, slack, strategy.stateFirst});
-  draft.time = timeStays(problem, draft.sequence, draft.stays, limit);
+  draft.time = timeStays(problem, draft.sequence, draft.stays, limit - strategy.copyMargin);
   countCopies(problem, draft);
   return draft;
 }

@@ -13,7 +13,8 @@ struct Strategy {
   RecomputeChoice recompute;
   double slack = 0; ///< As a share of the room for stays.
   bool stateFirst = false;
-  Bytes margin; ///< Left unused, for the packer's waste.
+  Bytes margin;     ///< Left unused, for the packer's waste.
+  Bytes copyMargin; ///< Further room that calls may use but copies in flight may not.
 };
 
 /// A plan without offsets.

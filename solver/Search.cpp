@@ -1,6 +1,7 @@
 #include "solver/Search.h"
 
 #include <llvm/ADT/STLExtras.h>
+#include <llvm/ADT/SmallSet.h>
 
 #include <algorithm>
 #include <random>
@@ -35,7 +36,7 @@ constexpr int kMostWanderDrafts = 480;
 
 /// A step within a few MiB is over in milliseconds, and does not repay a long search.
 Effort effortFor(const Problem &problem) {
-  return problem.budget < Bytes{64 << 20} ? Effort{1, 25, 8'000} : Effort{3, 120, 4'000'000};
+  return problem.budget < Bytes{64 << 20} ? Effort{1, 25, 8'000} : Effort{4, 150, 4'000'000};
 }
 
 double share(int steps) { return static_cast<double>(steps) / kFull; }
@@ -127,13 +128,13 @@ std::vector<Search::Point> Search::grid() const {
   point[EarlySpread] = problem.needsVerdict() ? 0 : kFull * 3 / 4;
   std::vector<Point> points;
   for (int resident : {kFull, kFull * 7 / 8, kFull * 5 / 8, kFull * 3 / 8, 0})
-    for (int recompute : {0, kFull / 2, kFull * 7 / 8, kFull})
+    for (int recompute : {0, kFull / 2, kFull * 3 / 4, kFull * 7 / 8, kFull})
       for (bool mixed : {false, true}) {
         point[Resident] = resident;
         point[Recompute] = recompute;
         point[SparedTail] = recompute == kFull ? 0 : 1;
         point[Streamed] = mixed ? kFull / 4 : 0;
-        point[Early] = mixed && !problem.needsVerdict() ? kFull / 2 : 0;
+        point[Early] = !mixed ? 0 : problem.needsVerdict() ? kFull / 8 : kFull / 2;
         points.push_back(clamped(point));
       }
   return points;
@@ -148,6 +149,10 @@ std::vector<Search::Point> Search::moves(int stride) const {
   // The room that replays free can go to state.
   Point &trade = moves.emplace_back();
   trade[Resident] = trade[Recompute] = stride;
+  // Early updates on the device take the place of streamed ones.
+  Point &shift = moves.emplace_back();
+  shift[Early] = 2 * stride;
+  shift[Streamed] = -stride;
   return moves;
 }
 
@@ -182,11 +187,13 @@ void Search::explore() {
   std::vector<Point> starts = grid();
   const auto byPrice = [&](const Point &point) { return price(point); };
   std::ranges::stable_sort(starts, {}, byPrice);
-  starts.erase(std::ranges::unique(starts, {}, byPrice).begin(), starts.end());
+  // Points that replay as much as a cheaper one tend to end where it does.
+  llvm::SmallSet<int, 4> amounts;
+  llvm::erase_if(starts, [&](const Point &start) { return !amounts.insert(start[Recompute]).second; });
   const Effort effort = effortFor(problem);
   starts.resize(std::min(starts.size(), effort.starts));
   for (Point &start : starts)
-    start = refine(start, kFull / 4, kFull / 8, effort.refinement * 2 / 3);
+    start = refine(start, kFull / 8, kFull / 32, effort.refinement);
   incumbent = refine(std::ranges::min(starts, {}, byPrice), kFull / 16, 1, effort.refinement);
   wander(std::min(kMostWanderDrafts, effort.wanderCalls / (static_cast<int>(problem.calls.size()) + 1)));
 }

@@ -11,6 +11,9 @@ namespace {
 /// The packer's search gets about this many seconds per block.
 constexpr double kPackEffortPerBlock = 1e-5;
 
+/// What shorter copies may cost before the search is asked for a roomier strategy instead.
+constexpr double kSlowdownForPacking = 0.02;
+
 /// The host's side is shared, and its rates vary from hour to hour. A plan that hides its copies and host
 /// updates at this share of the measured rates costs little when they hold, and does not stall when they sag.
 constexpr double kDependableShare = 0.85;
@@ -95,6 +98,22 @@ llvm::Error explainFailure(const Problem &problem, const Draft &draft) {
   return llvm::make_error<llvm::StringError>(text, llvm::inconvertibleErrorCode());
 }
 
+/// Stays that wait for copies overlap in ways that pack badly. Shortening only those keeps the arena full
+/// where the calls need it.
+std::optional<Plan> packWithShorterCopies(const Problem &problem, Drafter &drafter, Strategy strategy,
+                                          Seconds time, Bytes excess) {
+  for (int times : {1, 2, 4}) {
+    strategy.copyMargin = excess * times;
+    Draft draft = drafter.draft(strategy);
+
+    if (draft.time > time * (1 + kSlowdownForPacking))
+      break;
+    if (const Packing packing = packStays(problem, draft); packing.height <= roomForStays(problem, draft))
+      return finish(std::move(draft), packing);
+  }
+  return std::nullopt;
+}
+
 /// Leaves ever more room unused until the stays pack. At worst each serves one step, and those stack.
 llvm::Expected<Plan> searchAndPack(const Problem &problem, Drafter &drafter) {
   Search search(problem, drafter);
@@ -108,6 +127,9 @@ llvm::Expected<Plan> searchAndPack(const Problem &problem, Drafter &drafter) {
     const Bytes excess = packing.height - roomForStays(problem, draft);
     if (excess <= Bytes{})
       return finish(std::move(draft), packing);
+
+    if (std::optional<Plan> plan = packWithShorterCopies(problem, drafter, strategy, draft.time, excess))
+      return std::move(*plan);
     search.widenMargin(strategy.margin + std::max(scaled(excess, 0.5), leastStep));
   }
 }

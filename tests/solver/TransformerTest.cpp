@@ -9,7 +9,7 @@ namespace {
 using namespace ir;
 using passes::PlanRequest;
 
-/// 0.44 G parameters: 6 GB of state and gradients, and more of activations.
+/// 0.44 G parameters: 6 GB of state and gradients, and as much again of activations.
 constexpr TransformerShape kShape{8, 2048, 5504, 8000, 4, 2048};
 
 const Graph &clipped() {
