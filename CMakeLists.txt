@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(memopt VERSION 0.1.0 LANGUAGES C CXX)
 
 set(MEMOPT_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF or AUTO")
+set(MEMOPT_SANITIZE "" CACHE STRING "Instrument the build: address (with undefined behaviour) or thread")
 option(MEMOPT_TESTS "Build the tests and benchmarks" ON)
 
 set(CMAKE_CXX_STANDARD 20)

@@ -13,7 +13,7 @@ VENV := .venv/bin
 CXX_FILES = $(shell find api benchmarks examples frontend ir passes runtime solver support tests tools \
                          -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build setup configure demo test lint format bench
+.PHONY: build setup configure demo test lint format sanitize fuzz bench
 .NOTPARALLEL:
 
 build: configure
@@ -45,6 +45,18 @@ format: setup
 	@clang-format -i $(CXX_FILES)
 	$(VENV)/ruff check --fix-only
 	$(VENV)/ruff format
+
+# Two more builds, so not part of CI.
+sanitize: setup
+	scripts/sanitize.sh address build-address $(CMAKE_FLAGS)
+	scripts/sanitize.sh thread build-thread $(CMAKE_FLAGS)
+
+# ROUNDS times the trials that `make test` runs, from the seed SEED on.
+ROUNDS ?= 100
+SEED ?= 0
+fuzz: configure
+	cmake --build build -j $(JOBS) --target fuzz_tests
+	MEMOPT_FUZZ_ROUNDS=$(ROUNDS) MEMOPT_FUZZ_SEED=$(SEED) build/bin/fuzz_tests
 
 # Needs an 80 GB GPU. TARGETS="xl-8 3b-16" picks targets; BENCH_FLAGS go to compare.py.
 bench: configure

@@ -3,6 +3,23 @@ if(MEMOPT_WITH_CUDA)
   add_compile_definitions(MEMOPT_WITH_CUDA)
 endif()
 
+if(MEMOPT_SANITIZE STREQUAL "address")
+  # The vptr check needs type information that LLVM's archives and LibTorch do not export.
+  set(sanitizer -fsanitize=address,undefined -fno-sanitize=vptr)
+elseif(MEMOPT_SANITIZE STREQUAL "thread")
+  set(sanitizer -fsanitize=thread)
+elseif(MEMOPT_SANITIZE)
+  message(FATAL_ERROR "MEMOPT_SANITIZE is address or thread, not ${MEMOPT_SANITIZE}.")
+endif()
+if(MEMOPT_SANITIZE)
+  if(MEMOPT_WITH_CUDA)
+    message(FATAL_ERROR "Sanitizers check the CPU backend. Add -DMEMOPT_CUDA=OFF.")
+  endif()
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1")
+  add_compile_options(${sanitizer} -g1 -fno-omit-frame-pointer)
+  add_link_options(${sanitizer})
+endif()
+
 # memopt_sources(VARIABLE): the C++ files of the current folder.
 macro(memopt_sources variable)
   file(GLOB ${variable} CONFIGURE_DEPENDS *.cpp)

@@ -1,13 +1,20 @@
-"""Runs clang-tidy on the build's C++ files, except those that have passed before with the same content."""
+"""Runs clang-tidy on the build's C++ files, except those that have passed before with the same content.
+
+Nearly all of clang-tidy's time goes into the headers that a file includes. So files with the same flags are
+joined and checked as one, and only if that fails are they checked one by one.
+"""
 
 import argparse
 import hashlib
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -20,6 +27,17 @@ TORCH_CHECKS = (
     "-*,clang-diagnostic-*,bugprone-use-after-move,bugprone-unused-raii,bugprone-integer-division,"
     "modernize-use-override,performance-for-range-copy"
 )
+UNNAMED_NAMESPACE = re.compile(r"^namespace \{$(.*?)^\} // namespace$", re.MULTILINE | re.DOTALL)
+DECLARED_NAME = re.compile(r"^(?=\w)(?!using|[A-Z_]+\().*?(\w+)(?: final)?(?:[({\[]| [={:])", re.MULTILINE)
+MOST_JOINED = 12
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    flags: tuple[str, ...]  # For clang-tidy, and after "--" for the compiler.
+    stamp: Path  # Exists once the file has passed.
+    private_names: frozenset[str]
 
 
 def project_text(source: Path) -> str:
@@ -36,23 +54,57 @@ def project_text(source: Path) -> str:
     return "\0".join(texts.values())
 
 
-def passes(source: Path, compile_command: str, build: Path, settings: str) -> bool:
-    text = project_text(source)
-    key = "\0".join((settings, compile_command.replace(str(ROOT), ""), text))
-    stamp = PASSED / hashlib.sha256(key.encode()).hexdigest()
-    if stamp.exists():
-        return True
+def describe(path: Path, command: str, settings: str) -> Source:
+    text = project_text(path)
+    key = "\0".join((settings, command.replace(str(ROOT), ""), text))
+    words = shlex.split(command)
     checks = [f"--checks={TORCH_CHECKS}"] if TORCH_INCLUDE.search(text) else []
-    run = subprocess.run(
-        ["clang-tidy", "--quiet", f"-p={build}", "--extra-arg=-Wno-unknown-warning-option", *checks, source],
-        capture_output=True,
-        text=True,
-    )
-    if run.returncode != 0:
-        print(run.stdout or run.stderr, flush=True)
-        return False
-    stamp.touch()
-    return True
+    flags = (*checks, "--", *words[1 : words.index("-o")], f"-iquote{path.parent}")
+    names = DECLARED_NAME.findall("".join(UNNAMED_NAMESPACE.findall(path.read_text())))
+    return Source(path, flags, PASSED / hashlib.sha256(key.encode()).hexdigest(), frozenset(names))
+
+
+def join(sources: list[Source]) -> list[list[Source]]:
+    """Groups of files that should compile as one, the slowest first."""
+    groups: list[list[Source]] = []
+    for source in sources:
+        for group in groups:
+            clashes = any(source.private_names & other.private_names for other in group)
+            if group[0].flags == source.flags and len(group) < MOST_JOINED and not clashes:
+                group.append(source)
+                break
+        else:
+            groups.append([source])
+    return sorted(groups, key=lambda group: (group[0].flags[0] == "--", -len(group)))
+
+
+def findings(path: Path, flags: tuple[str, ...]) -> str | None:
+    command = ["clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", str(path), *flags]
+    run = subprocess.run([*command, "-Wno-unknown-warning-option"], capture_output=True, text=True)
+    return run.stdout or run.stderr if run.returncode != 0 else None
+
+
+def check_together(group: list[Source]) -> None:
+    # Pasted, not included, because some checks only look at the main file.
+    with tempfile.NamedTemporaryFile("w", suffix=".cpp") as joined:
+        joined.write("".join(source.path.read_text() for source in group))
+        joined.flush()
+        if findings(Path(joined.name), group[0].flags) is not None:
+            print(f"clang-tidy: checking {' '.join(source.path.name for source in group)} apart", flush=True)
+            return
+    for source in group:
+        source.stamp.touch()
+
+
+def check_alone(source: Source) -> None:
+    if (text := findings(source.path, source.flags)) is None:
+        source.stamp.touch()
+    else:
+        print(text, flush=True)
+
+
+def unchecked(sources: list[Source]) -> list[Source]:
+    return [source for source in sources if not source.stamp.exists()]
 
 
 def main() -> int:
@@ -64,17 +116,20 @@ def main() -> int:
 
     entries = json.loads((args.build / "compile_commands.json").read_text())
     commands = {Path(entry["file"]).resolve(): entry["command"] for entry in entries}
-    sources = [file.resolve() for file in args.files] or [file for file in commands if file.suffix == ".cpp"]
-    if unknown := [str(source) for source in sources if source not in commands]:
+    paths = [file.resolve() for file in args.files] or [file for file in commands if file.suffix == ".cpp"]
+    if unknown := [str(path) for path in paths if path not in commands]:
         parser.error(f"not part of the build: {', '.join(unknown)}")
 
     version = subprocess.check_output(["clang-tidy", "--version"], text=True)
     settings = version + "".join(path.read_text() for path in SETTINGS)
     PASSED.mkdir(parents=True, exist_ok=True)
+    sources = [describe(path, commands[path], settings) for path in paths]
     with ThreadPoolExecutor(args.jobs) as pool:
-        results = list(pool.map(lambda file: passes(file, commands[file], args.build, settings), sources))
-    print(f"clang-tidy: {sum(results)} of {len(results)} files are clean")
-    return 0 if all(results) else 1
+        list(pool.map(check_together, [group for group in join(unchecked(sources)) if len(group) > 1]))
+        list(pool.map(check_alone, unchecked(sources)))
+    failed = len(unchecked(sources))
+    print(f"clang-tidy: {len(sources) - failed} of {len(sources)} files are clean")
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":
