@@ -1,0 +1,1 @@
+memopt_test(api_tests memopt)

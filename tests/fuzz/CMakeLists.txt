@@ -1,0 +1,1 @@
+memopt_test(fuzz_tests memopt LLVMSupport)
