@@ -2,6 +2,8 @@
 
 #include "support/Failure.h"
 
+#include <fnmatch.h>
+
 #include <cmath>
 #include <iostream>
 
@@ -15,6 +17,26 @@ void require(bool holds, const char *name, const char *range) {
 
 bool isNonNegative(double value) { return std::isfinite(value) && value >= 0; }
 bool isFraction(double value) { return value >= 0 && value < 1; }
+
+bool belongsTo(const ParameterGroup &group, const frontend::ModelTensor &tensor) {
+  const auto &shape = tensor.state.view.sizes;
+  // The added dots make a pattern match whole parts of a name, wherever they are in it.
+  const std::string pattern = "*." + group.pattern + ".*";
+  return tensor.state.role == ir::Role::Parameter && llvm::any_of(tensor.names, [&](const std::string &name) {
+           return (group.pattern.empty() || ::fnmatch(pattern.c_str(), ("." + name + ".").c_str(), 0) == 0) &&
+                  (!group.predicate || group.predicate(name, {shape.data(), shape.size()}));
+         });
+}
+
+Failure matchesNothing(const ParameterGroup &group, const std::vector<frontend::ModelTensor> &tensors) {
+  const std::string cause = group.pattern.empty() ? "a parameter group matches no parameter"
+                                                  : "no parameter matches '" + group.pattern + "'";
+  const auto example = llvm::find_if(
+      tensors, [](const frontend::ModelTensor &tensor) { return tensor.state.role == ir::Role::Parameter; });
+  if (example == tensors.end())
+    return {cause, "the model has no parameters, so leave it out"};
+  return {cause, "a pattern matches whole parts of a name such as " + example->state.name};
+}
 
 } // namespace
 
@@ -41,13 +63,18 @@ Options resolve(Options options, const runtime::Device &device) {
   require(isNonNegative(options.lossScale) && options.lossScale > 0, "the loss scale", "above 0");
   require(options.lossScaleGrowthInterval >= 1, "the loss scale's growth interval", "1 or more");
   require(options.targets >= 0, "the number of targets", "0 or more");
+  for (const ParameterGroup &group : options.groups) {
+    require(isNonNegative(group.weightDecay.value_or(0)), "a group's weight decay", "0 or more");
+    require(isNonNegative(group.learningRateFactor.value_or(1)), "a group's learning-rate factor",
+            "0 or more");
+  }
 
   const bool cuda = device.where().is_cuda();
   options.device = cuda ? Backend::Cuda : Backend::Cpu;
   if (options.amp == Amp::Auto)
     options.amp = cuda ? Amp::Bf16 : Amp::Off;
   if (!options.weightDecay)
-    options.weightDecay = options.optimizer == Optimizer::AdamW ? 0.01 : 0;
+    options.weightDecay = defaultWeightDecay(options.optimizer);
   if (!options.loss)
     options.targets = 0;
   if (!options.notice)
@@ -71,6 +98,32 @@ runtime::UpdateControl makeUpdateControl(const Options &options, int32_t ruleCou
   if (options.amp == Amp::Fp16)
     scaling = {options.lossScale, options.lossScaleGrowthInterval};
   return {rule, options.clip, options.accumulate, scaling, ruleCount};
+}
+
+runtime::UpdateControl makeUpdateControl(const Options &options, const passes::ChunkLayout &layout,
+                                         const std::vector<frontend::ModelTensor> &tensors) {
+  std::map<std::string, double> factors, decays;
+  for (const ParameterGroup &group : options.groups) {
+    bool matched = false;
+    for (const frontend::ModelTensor &tensor : tensors) {
+      if (!belongsTo(group, tensor))
+        continue;
+      matched = true;
+      if (group.learningRateFactor)
+        factors.try_emplace(tensor.state.name, *group.learningRateFactor);
+      if (group.weightDecay)
+        decays.try_emplace(tensor.state.name, *group.weightDecay);
+    }
+    if (!matched)
+      throw matchesNothing(group, tensors);
+  }
+  runtime::UpdateControl control = makeUpdateControl(options, layout.ruleCount);
+  for (const passes::Chunk &chunk : layout.chunks)
+    for (const passes::ChunkMember &member : chunk.members)
+      if (member.rule >= 0)
+        control.tune(member.rule, {factors.try_emplace(member.name, 1).first->second,
+                                   decays.try_emplace(member.name, *options.weightDecay).first->second});
+  return control;
 }
 
 } // namespace memopt::api

@@ -2,6 +2,7 @@
 /// From the user's `Options` to what the layers below need. Everything here throws `Failure`.
 #pragma once
 
+#include "frontend/State.h"
 #include "memopt/memopt.h"
 #include "runtime/Device.h"
 #include "runtime/UpdateControl.h"
@@ -10,6 +11,8 @@ namespace memopt::api {
 
 std::unique_ptr<runtime::Device> openDevice(Backend backend);
 
+inline double defaultWeightDecay(Optimizer optimizer) { return optimizer == Optimizer::AdamW ? 0.01 : 0; }
+
 /// Checks the options, and replaces each `Auto` and each default that depends on the device.
 Options resolve(Options options, const runtime::Device &device);
 
@@ -17,5 +20,9 @@ Options resolve(Options options, const runtime::Device &device);
 Bytes largestArena(const runtime::Device &device);
 
 runtime::UpdateControl makeUpdateControl(const Options &options, int32_t ruleCount);
+
+/// The same, with the options' parameter groups applied.
+runtime::UpdateControl makeUpdateControl(const Options &options, const passes::ChunkLayout &layout,
+                                         const std::vector<frontend::ModelTensor> &tensors);
 
 } // namespace memopt::api

@@ -1,5 +1,6 @@
 #include "api/StoredPlan.h"
 
+#include "api/Settings.h"
 #include "ir/Text.h"
 #include "ir/Verifier.h"
 #include "support/Failure.h"
@@ -19,6 +20,10 @@ NLOHMANN_JSON_SERIALIZE_ENUM(Solver, {{Solver::Async, "async"}, {Solver::Sync, "
 NLOHMANN_JSON_SERIALIZE_ENUM(Recompute, {{Recompute::Auto, "auto"},
                                          {Recompute::Always, "always"},
                                          {Recompute::Never, "never"}})
+NLOHMANN_JSON_SERIALIZE_ENUM(Mode, {{Mode::Auto, "auto"}, {Mode::Planned, "planned"}, {Mode::Paged, "paged"}})
+NLOHMANN_JSON_SERIALIZE_ENUM(Optimizer, {{Optimizer::AdamW, "adamw"},
+                                         {Optimizer::Adam, "adam"},
+                                         {Optimizer::Sgd, "sgd"}})
 
 namespace api {
 namespace {
@@ -36,6 +41,32 @@ Json solverOptions(const Options &options) {
           {"solver", options.solver},
           {"recompute", options.recompute},
           {"accumulate", options.accumulate}};
+}
+
+/// Kernels read these from memory, so they can change without a new plan.
+Json optimizerOptions(const Options &options) {
+  Json stored{
+      {"kind", options.optimizer},       {"learning_rate", options.learningRate},
+      {"beta1", options.beta1},          {"beta2", options.beta2},
+      {"epsilon", options.epsilon},      {"momentum", options.momentum},
+      {"loss_scale", options.lossScale}, {"loss_scale_growth_interval", options.lossScaleGrowthInterval}};
+  // One optimizer's default must not pass to another that replaces it later.
+  if (options.weightDecay && *options.weightDecay != defaultWeightDecay(options.optimizer))
+    stored["weight_decay"] = *options.weightDecay;
+  return stored;
+}
+
+void readOptimizerOptions(const Json &stored, Options &options) {
+  stored.at("kind").get_to(options.optimizer);
+  stored.at("learning_rate").get_to(options.learningRate);
+  stored.at("beta1").get_to(options.beta1);
+  stored.at("beta2").get_to(options.beta2);
+  stored.at("epsilon").get_to(options.epsilon);
+  stored.at("momentum").get_to(options.momentum);
+  stored.at("loss_scale").get_to(options.lossScale);
+  stored.at("loss_scale_growth_interval").get_to(options.lossScaleGrowthInterval);
+  if (stored.contains("weight_decay"))
+    options.weightDecay = stored.at("weight_decay").get<double>();
 }
 
 template <class Read> auto readHeader(const std::string &text, Read &&read) {
@@ -68,22 +99,27 @@ std::string storePlan(const ir::Graph &logical, const ir::Graph &planned, const 
                     {"amp", options.amp},
                     {"infer", options.infer},
                     {"exact", options.exact},
-                    {"clip", options.clip}};
+                    {"clip", options.clip},
+                    {"mode", options.mode},
+                    {"optimizer", optimizerOptions(options)}};
   return header.dump() + "\n" + body;
 }
 
 Options optionsOfPlan(const std::string &text) {
   return readHeader(text, [](const Json &header) {
     const Json &planning = header.at("planning");
-    return Options{.budget = planning.at("budget").get<int64_t>(),
-                   .device = planning.at("device"),
-                   .amp = header.at("amp"),
-                   .solver = planning.at("solver"),
-                   .recompute = planning.at("recompute"),
-                   .infer = header.at("infer"),
-                   .exact = header.at("exact"),
-                   .clip = header.at("clip"),
-                   .accumulate = planning.at("accumulate")};
+    Options options{.budget = planning.at("budget").get<int64_t>(),
+                    .device = planning.at("device"),
+                    .amp = header.at("amp"),
+                    .solver = planning.at("solver"),
+                    .recompute = planning.at("recompute"),
+                    .mode = header.at("mode"),
+                    .infer = header.at("infer"),
+                    .exact = header.at("exact"),
+                    .clip = header.at("clip"),
+                    .accumulate = planning.at("accumulate")};
+    readOptimizerOptions(header.at("optimizer"), options);
+    return options;
   });
 }
 
@@ -94,6 +130,9 @@ ir::Graph restorePlan(const std::string &text, const ir::Graph &logical, const O
       throw Failure("the stored plan is damaged");
     if (header.at("torch") != TORCH_VERSION)
       throw Failure("the stored plan is for another version of PyTorch");
+    if (header.at("infer") != options.infer)
+      throw Failure(options.infer ? "the module was planned for training, not inference"
+                                  : "the module was planned for inference, not training");
     if (header.at("planning") != solverOptions(options))
       throw Failure("the stored plan is for another budget, device or solver setting");
     if (header.at("graph") != fingerprint(logical))

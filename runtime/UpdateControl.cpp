@@ -1,5 +1,7 @@
 #include "runtime/UpdateControl.h"
 
+#include <algorithm>
+#include <cassert>
 #include <cmath>
 
 namespace memopt::runtime {
@@ -15,7 +17,23 @@ Rule atStep(Rule rule, int64_t step) {
 
 UpdateControl::UpdateControl(Rule rule, double clip, int accumulate, std::optional<LossScaling> scaling,
                              int32_t ruleCount)
-    : rule(rule), lastRule(rule), clip(clip), accumulate(accumulate), scaling(scaling), steps(ruleCount) {}
+    : rule(rule), lastRule(rule), clip(clip), accumulate(accumulate), scaling(scaling), steps(ruleCount),
+      tunings(ruleCount, Tuning{.weightDecay = rule.weightDecay}) {}
+
+UpdateHistory UpdateControl::history() const {
+  return {updates, batches, steps, scaling ? std::optional(scaling->scale) : std::nullopt, goodSteps};
+}
+
+void UpdateControl::restore(const UpdateHistory &history) {
+  assert(history.steps.size() == steps.size());
+  updates = history.updates;
+  batches = history.batches;
+  steps = history.steps;
+  if (scaling && history.lossScale) {
+    scaling->scale = *history.lossScale;
+    goodSteps = std::min(history.goodSteps, scaling->growthInterval - 1);
+  }
+}
 
 Controls UpdateControl::controls() const {
   return {.lossScale = lossScale(),
@@ -30,11 +48,16 @@ void UpdateControl::writeRules(Rule *table) const {
     const bool sameAsPrevious = index > 0 && steps[index] == steps[index - 1];
     pair[0] = sameAsPrevious ? pair[-2] : atStep(rule, steps[index] + 1);
     pair[1] = sameAsPrevious ? pair[-1] : atStep(lastRule, steps[index]);
+    pair[0].learningRate = rule.learningRate * tunings[index].learningRateFactor;
+    pair[1].learningRate = lastRule.learningRate * tunings[index].learningRateFactor;
+    pair[0].weightDecay = pair[1].weightDecay = tunings[index].weightDecay;
   }
 }
 
 void UpdateControl::finishUpdate(const Verdict &verdict, const std::vector<int32_t> &updated) {
   batch = 0;
+  ++updates;
+  batches += accumulate;
   lastRule = rule;
   if (verdict.skip) {
     scaling->scale /= 2;

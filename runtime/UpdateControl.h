@@ -15,6 +15,20 @@ struct LossScaling {
   int growthInterval = 2000;
 };
 
+/// Where one parameter's rule departs from the common one.
+struct Tuning {
+  double learningRateFactor = 1;
+  double weightDecay = 0;
+};
+
+/// What training has changed in an `UpdateControl`, between two updates.
+struct UpdateHistory {
+  int64_t updates = 0, batches = 0; ///< Finished, whether or not the update was skipped.
+  std::vector<int64_t> steps;       ///< By parameter.
+  std::optional<double> lossScale;
+  int goodSteps = 0; ///< Since the loss scale last changed.
+};
+
 class UpdateControl {
 public:
   /// The bias corrections of `rule` are ignored.
@@ -22,6 +36,13 @@ public:
                 int32_t ruleCount);
 
   void setLearningRate(double learningRate) { rule.learningRate = learningRate; }
+
+  void tune(int32_t parameter, Tuning tuning) { tunings.at(parameter) = tuning; }
+
+  UpdateHistory history() const;
+
+  /// No deferred update may be waiting. The loss scale is taken only if both sides have one.
+  void restore(const UpdateHistory &history);
 
   bool isFirstBatch() const { return batch == 0; }
   bool isLastBatch() const { return batch + 1 == accumulate; }
@@ -49,6 +70,8 @@ private:
   int accumulate;
   std::optional<LossScaling> scaling;
   std::vector<int64_t> steps; ///< By parameter, since one without a gradient does not count the step.
+  std::vector<Tuning> tunings;
+  int64_t updates = 0, batches = 0;
   int batch = 0;
   int goodSteps = 0;
 };

@@ -47,8 +47,7 @@ void addChoice(CLI::App &app, const std::string &flag, std::string *into,
       word = alias->second;
     if (!llvm::is_contained(words, word))
       throw UsageError(flag + " cannot be '" + text + "'", "choose one of " + CLI::detail::join(words, ", "));
-    if (into)
-      *into = word;
+    *into = word;
   };
   app.add_option_function<std::string>(flag, store, help)->type_name(CLI::detail::join(words, "|"));
 }
@@ -60,18 +59,22 @@ struct Range {
 constexpr Range kNotNegative{0, 1e300, "a number that is 0 or more"};
 constexpr Range kAtLeastOne{1, 1e30, "a number that is 1 or more"};
 constexpr Range kCount{1, 1e9, "a whole number from 1 to 1e9"};
+constexpr Range kCountOrZero{0, 1e9, "a whole number from 0 to 1e9"};
+constexpr Range kBeta{0, 1 - 1e-16, "two numbers from 0 to below 1, as in 0.9,0.95"};
+
+template <typename Number> Number numberOf(const std::string &flag, llvm::StringRef text, Range range) {
+  double value = 0;
+  bool isNumber = !text.trim().getAsDouble(value);
+  if (!isNumber || !(value >= range.least && value <= range.most) ||
+      (std::is_integral_v<Number> && value != std::floor(value)))
+    throw UsageError(flag + " cannot be '" + text.str() + "'", std::string("give ") + range.inWords);
+  return static_cast<Number>(value);
+}
 
 template <typename Number>
 CLI::Option *addNumber(CLI::App &app, const std::string &flag, std::optional<Number> &into, Range range,
                        const char *help) {
-  auto store = [flag, range, &into](const std::string &text) {
-    double value = 0;
-    bool isNumber = !llvm::StringRef(text).trim().getAsDouble(value);
-    if (!isNumber || !(value >= range.least && value <= range.most) ||
-        (std::is_integral_v<Number> && value != std::floor(value)))
-      throw UsageError(flag + " cannot be '" + text + "'", std::string("give ") + range.inWords);
-    into = static_cast<Number>(value);
-  };
+  auto store = [flag, range, &into](const std::string &text) { into = numberOf<Number>(flag, text, range); };
   return app.add_option_function<std::string>(flag, store, help)
       ->type_name(std::is_integral_v<Number> ? "N" : "X");
 }
@@ -80,7 +83,7 @@ CLI::Option *addFile(CLI::App &app, const std::string &flag, std::string &into, 
   // An unset shell variable must not turn `--save "$OUT"` into no saving at all.
   auto store = [flag, &into](const std::string &path) {
     if (path.empty())
-      throw UsageError(flag + " is empty", "name a file");
+      throw UsageError(flag + " is empty", "give a path");
     into = path;
   };
   return app.add_option_function<std::string>(flag, store, help)->type_name("FILE");
@@ -128,7 +131,8 @@ void addPlanFlags(CLI::App &app, Arguments &a) {
   addChoice(app, "--amp", &a.amp, {"auto", "bf16", "fp16", "off"}, "Default: bf16 on cuda, off on cpu",
             {{"bfloat16", "bf16"}, {"float16", "fp16"}, {"fp32", "off"}});
   addSolverFlags(app, a);
-  addChoice(app, "--mode", nullptr, {"auto", "planned"}, "Both plan the whole step ahead");
+  addChoice(app, "--mode", &a.mode, {"auto", "planned", "paged"},
+            "Default: planned, unless the steps depend on values");
   app.add_flag("--exact", a.exact, "Make no rewrite that changes rounding");
   app.add_flag("--no-cuda-graphs", a.noCudaGraphs, "Launch each kernel by itself");
   addFile(app, "--machine", a.machine, "Plan with the rates that `mem-opt machine` wrote");
@@ -141,13 +145,60 @@ void addTrainingFlags(CLI::App &app, Arguments &a) {
   addNumber(app, "--lr", a.learningRate, kNotNegative, "The learning rate (default: 1e-3)");
   addNumber(app, "--weight-decay", a.weightDecay, kNotNegative, "Default: 0.01 for adamw, otherwise 0");
   addNumber(app, "--momentum", a.momentum, kNotNegative, "For sgd (default: 0)");
+  auto storeBetas = [&a](const std::string &text) {
+    auto [first, second] = llvm::StringRef(text).split(',');
+    a.betas = {numberOf<double>("--betas", first, kBeta), numberOf<double>("--betas", second, kBeta)};
+  };
+  app.add_option_function<std::string>("--betas", storeBetas, "For adamw and adam (default: 0.9,0.999)")
+      ->type_name("X,X");
+  addNumber(app, "--eps", a.epsilon, kNotNegative, "For adamw and adam (default: 1e-8)");
   addUpdateFlags(app, a);
   addNumber(app, "--loss-scale", a.lossScale, kAtLeastOne, "The first loss scale for fp16 (default: 65536)");
 }
 
+CLI::Option *addRepeatable(CLI::App &app, const std::string &flag,
+                           const std::function<void(const std::string &)> &store, const char *help) {
+  auto storeAll = [flag, store](const std::vector<std::string> &texts) {
+    for (const std::string &text : texts) {
+      if (text.empty() || text.starts_with('='))
+        throw UsageError(flag + " has an empty pattern", "give part of a parameter's name, such as bias");
+      store(text);
+    }
+  };
+  return app.add_option_function<std::vector<std::string>>(flag, storeAll, help)
+      ->allow_extra_args(false)
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+}
+
+void addGroupFlags(CLI::App &app, Arguments &a) {
+  auto storeNoDecay = [&a](const std::string &pattern) { a.noDecay.push_back(pattern); };
+  addRepeatable(app, "--no-decay", storeNoDecay,
+                "No weight decay for these parameters; 1d is all of fewer than two dimensions")
+      ->type_name("PATTERN");
+  auto storeFactor = [&a](const std::string &text) {
+    auto [pattern, factor] = llvm::StringRef(text).rsplit('=');
+    a.learningRateFactors.emplace_back(
+        pattern.str(),
+        numberOf<double>("--lr-factor", factor, {0, 1e300, "a pattern and a factor, as in head=10"}));
+  };
+  addRepeatable(app, "--lr-factor", storeFactor, "Multiply the learning rate of these parameters")
+      ->type_name("PATTERN=X");
+}
+
+void addLongRunFlags(CLI::App &app, Arguments &a) {
+  addNumber(app, "--warmup", a.warmup, kCountOrZero, "Updates over which the learning rate rises from 0");
+  addChoice(app, "--schedule", &a.schedule, {"constant", "linear", "cosine"},
+            "How it then falls to 0 at --steps (default: constant)");
+  addFile(app, "--checkpoint", a.checkpoint, "Save a checkpoint here at the end, and on SIGINT or SIGTERM")
+      ->type_name("DIR");
+  addNumber(app, "--checkpoint-every", a.checkpointEvery, kCount, "Also save one after every N updates");
+  addFile(app, "--resume", a.resume, "Go on from the checkpoint in this folder")->type_name("DIR");
+}
+
 void addModelFlags(CLI::App &app, Arguments &a) {
   addFile(app, "MODEL", a.file, "A TorchScript module, plain or planned")->required();
-  addFile(app, "--inputs", a.inputs, "A batch, or a list of batches, from torch.save")->required();
+  addFile(app, "--inputs", a.inputs, "A batch or a list of them from torch.save, or a safetensors file")
+      ->required();
   addPlanFlags(app, a);
   addChoice(app, "--loss", &a.loss, {"cross_entropy", "causal_lm", "mse", "l1", "bce_with_logits", "nll"},
             "A criterion on the first result; a batch's last tensor is the target");
@@ -174,10 +225,12 @@ void addCommands(CLI::App &app, Arguments &a) {
 
   CLI::App &train = addCommand(app, a, Command::Train, "train", "Train a model within a budget");
   addModelFlags(train, a);
-  addNumber(train, "--steps", a.steps, kCount, "Updates to make")->required();
+  addNumber(train, "--steps", a.steps, kCount, "Updates to make, counting those of --resume")->required();
   addFile(train, "--save", a.output, "Save the trained model as a plain TorchScript module");
   addSeed(train, a);
   addTrainingFlags(train, a);
+  addGroupFlags(train, a);
+  addLongRunFlags(train, a);
 
   CLI::App &run = addCommand(app, a, Command::Run, "run", "Run a model's forward pass within a budget");
   addModelFlags(run, a);

@@ -16,16 +16,19 @@ enum class Command : uint8_t { Demo, Optimize, Train, Run, Pack, Passes, Machine
 struct Arguments {
   Command command = Command::Demo;
   std::string file; ///< The model, the CSV file or the graph.
-  std::string inputs, output, emitIr, emitLogicalIr, timeline, machine;
+  std::string inputs, output, emitIr, emitLogicalIr, timeline, machine, checkpoint, resume;
 
   std::optional<Size> budget, hostBudget;
-  std::string device, amp, solver, recompute;
+  std::string device, amp, solver, recompute, mode;
   bool exact = false, infer = false, sweep = false, noCudaGraphs = false, json = false;
 
-  std::optional<int64_t> steps;
+  std::optional<int64_t> steps, warmup, checkpointEvery;
   std::optional<uint64_t> seed;
-  std::string optimizer, loss;
-  std::optional<double> learningRate, weightDecay, momentum, clip, lossScale;
+  std::string optimizer, loss, schedule;
+  std::optional<double> learningRate, weightDecay, momentum, epsilon, clip, lossScale;
+  std::optional<std::pair<double, double>> betas;
+  std::vector<std::string> noDecay;
+  std::vector<std::pair<std::string, double>> learningRateFactors;
   std::optional<int> accumulate;
 
   Bytes capacity;

@@ -1,5 +1,6 @@
 /// \file
-/// The commands. Each talks to people on stderr, and returns the object that `--json` prints.
+/// The commands. Each talks to people on stderr, and returns the object that `--json` prints. One with
+/// an `error` ends in exit status 1.
 #pragma once
 
 #include "support/Failure.h"

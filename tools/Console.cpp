@@ -61,12 +61,12 @@ void Progress::advance(Seconds stepTime, std::optional<double> loss) {
   ++done;
   sinceShown += stepTime;
   // The first steps pay for set-up, so they say little about the rest.
-  pace = done <= 3 ? stepTime : 0.9 * pace + 0.1 * stepTime;
+  pace = done <= first + 3 ? stepTime : 0.9 * pace + 0.1 * stepTime;
 
   bool terminal = isTerminal();
   bool due =
       terminal ? sinceShown >= 50ms : sinceShown >= 10s || done * 10 / steps != (done - 1) * 10 / steps;
-  if (!due && done != 1 && done != steps)
+  if (!due && done != first + 1 && done != steps)
     return;
   sinceShown = 0s;
 

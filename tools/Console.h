@@ -25,12 +25,12 @@ void printError(const std::string &message);
 /// A bar that redraws itself on a terminal. Elsewhere, a line at every tenth of the way or ten seconds.
 class Progress {
 public:
-  explicit Progress(int64_t steps) : steps(steps) {}
+  Progress(int64_t first, int64_t steps) : first(first), steps(steps), done(first) {}
 
   void advance(Seconds stepTime, std::optional<double> loss);
 
 private:
-  int64_t steps, done = 0;
+  int64_t first, steps, done;
   Seconds sinceShown{0};
   Seconds pace{0}; ///< A moving average of the step time.
 };

@@ -17,12 +17,18 @@ void printJson(const Json &object) {
   std::cout << object.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) << '\n';
 }
 
-void execute(const Arguments &arguments) {
-  if (arguments.command == Command::Passes)
-    return runPasses(arguments);
+Status execute(const Arguments &arguments) {
+  if (arguments.command == Command::Passes) {
+    runPasses(arguments);
+    return Status::Done;
+  }
   Json result = arguments.command == Command::Pack ? runPack(arguments) : runModelCommand(arguments);
   if (arguments.json)
     printJson(result);
+  if (!result.contains("error"))
+    return Status::Done;
+  printError(result["error"]);
+  return Status::Failed;
 }
 
 Status run(int argc, char **argv) {
@@ -36,11 +42,11 @@ Status run(int argc, char **argv) {
     return status;
   };
   try {
-    if (std::optional<Arguments> arguments = parseArguments(argc, argv))
-      execute(*arguments);
+    const std::optional<Arguments> arguments = parseArguments(argc, argv);
+    const Status status = arguments ? execute(*arguments) : Status::Done;
     if (!std::cout.flush())
       throw Failure("cannot write to stdout");
-    return Status::Done;
+    return status;
   } catch (const UsageError &error) {
     return fail(Status::Usage, error.what());
   } catch (const DoesNotFit &error) {

@@ -2,6 +2,8 @@
 #include "tools/Commands.h"
 #include "tools/Console.h"
 #include "tools/DemoModel.h"
+#include "tools/Interruption.h"
+#include "tools/Steps.h"
 #include "tools/Summary.h"
 #include "tools/Tensors.h"
 
@@ -17,8 +19,6 @@
 
 namespace memopt::tool {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 template <typename Value>
 void choose(Value &setting, const std::string &word, const std::map<std::string, Value> &meanings) {
@@ -37,6 +37,35 @@ void setBudget(std::optional<int64_t> &budget, const std::optional<Size> &size, 
   budget = bytes ? std::optional(bytes->count) : std::nullopt;
 }
 
+ParameterGroup groupOf(const std::string &pattern) {
+  if (pattern == "1d")
+    return {.predicate = [](const std::string &, at::IntArrayRef shape) { return shape.size() < 2; }};
+  return {.pattern = pattern};
+}
+
+void applyOptimizerFlags(Options &options, const Arguments &arguments) {
+  choose(options.optimizer, arguments.optimizer,
+         {{"adamw", Optimizer::AdamW}, {"adam", Optimizer::Adam}, {"sgd", Optimizer::Sgd}});
+  if (arguments.momentum.value_or(0) > 0 && options.optimizer != Optimizer::Sgd)
+    throw UsageError("--momentum is only for SGD", "add --optimizer sgd");
+  if ((arguments.betas || arguments.epsilon) && options.optimizer == Optimizer::Sgd)
+    throw UsageError("--betas and --eps are not for SGD", "leave them out, or use --optimizer adamw");
+  options.learningRate = arguments.learningRate.value_or(options.learningRate);
+  options.momentum = arguments.momentum.value_or(options.momentum);
+  options.epsilon = arguments.epsilon.value_or(options.epsilon);
+  options.clip = arguments.clip.value_or(options.clip);
+  options.accumulate = arguments.accumulate.value_or(options.accumulate);
+  options.lossScale = arguments.lossScale.value_or(options.lossScale);
+  if (arguments.betas)
+    std::tie(options.beta1, options.beta2) = *arguments.betas;
+  if (arguments.weightDecay)
+    options.weightDecay = arguments.weightDecay;
+  for (const std::string &pattern : arguments.noDecay)
+    options.groups.emplace_back(groupOf(pattern)).weightDecay = 0;
+  for (const auto &[pattern, factor] : arguments.learningRateFactors)
+    options.groups.emplace_back(groupOf(pattern)).learningRateFactor = factor;
+}
+
 /// `options`, overridden by each flag that was given.
 Options withFlags(Options options, const Arguments &arguments) {
   chooseDevice(options.device, arguments);
@@ -47,24 +76,15 @@ Options withFlags(Options options, const Arguments &arguments) {
   choose(options.solver, arguments.solver, {{"async", Solver::Async}, {"sync", Solver::Sync}});
   choose(options.recompute, arguments.recompute,
          {{"auto", Recompute::Auto}, {"always", Recompute::Always}, {"never", Recompute::Never}});
+  choose(options.mode, arguments.mode,
+         {{"auto", Mode::Auto}, {"planned", Mode::Planned}, {"paged", Mode::Paged}});
   options.exact |= arguments.exact;
   options.cudaGraphs &= !arguments.noCudaGraphs;
   options.machineFile = arguments.machine;
   options.notice = [](const std::string &text) {
     printLine(text.starts_with("note:") ? text : "note: " + text);
   };
-
-  choose(options.optimizer, arguments.optimizer,
-         {{"adamw", Optimizer::AdamW}, {"adam", Optimizer::Adam}, {"sgd", Optimizer::Sgd}});
-  if (arguments.momentum.value_or(0) > 0 && options.optimizer != Optimizer::Sgd)
-    throw UsageError("--momentum is only for SGD", "add --optimizer sgd");
-  options.learningRate = arguments.learningRate.value_or(options.learningRate);
-  options.momentum = arguments.momentum.value_or(options.momentum);
-  options.clip = arguments.clip.value_or(options.clip);
-  options.accumulate = arguments.accumulate.value_or(options.accumulate);
-  options.lossScale = arguments.lossScale.value_or(options.lossScale);
-  if (arguments.weightDecay)
-    options.weightDecay = arguments.weightDecay;
+  applyOptimizerFlags(options, arguments);
   if (!arguments.loss.empty())
     options.loss = namedLoss(arguments.loss);
   return options;
@@ -133,7 +153,10 @@ Model &plan(const Job &job, const Arguments &arguments) {
 }
 
 Json toJson(const Report &report) {
-  return {{"mode", "planned"},
+  const bool paged = report.mode == "paged";
+  const auto ifPlanned = [paged](Json prediction) { return paged ? Json() : prediction; };
+  return {{"mode", paged ? "paged" : "planned"},
+          {"paged_because", paged ? Json(report.pagedBecause) : Json()},
           {"device", report.device},
           {"amp", report.amp},
           {"budget_bytes", report.budgetBytes},
@@ -158,73 +181,35 @@ Json toJson(const Report &report) {
           {"used_stored_plan", report.usedStoredPlan},
           {"capture_seconds", report.captureSeconds},
           {"plan_seconds", report.planSeconds},
-          {"predicted_step_seconds", report.predictedStepSeconds},
-          {"recompute_seconds", report.recomputeSeconds},
-          {"lower_bound_seconds", report.lowerBoundSeconds},
-          {"bound_by", report.boundBy}};
+          {"predicted_step_seconds", ifPlanned(report.predictedStepSeconds)},
+          {"recompute_seconds", ifPlanned(report.recomputeSeconds)},
+          {"lower_bound_seconds", ifPlanned(report.lowerBoundSeconds)},
+          {"bound_by", ifPlanned(report.boundBy)}};
 }
 
 /// The model's report with what the command adds to it. Also writes the timeline.
 Json describe(const Model &model, const Json &additions, const Arguments &arguments) {
-  if (!arguments.timeline.empty())
-    writeFile(arguments.timeline, model.timeline());
   Json result = toJson(model.report());
+  if (!arguments.timeline.empty() && result["mode"] == "paged")
+    printLine("note: paged mode has no timeline, so " + arguments.timeline + " is not written");
+  else if (!arguments.timeline.empty())
+    writeFile(arguments.timeline, model.timeline());
   result.update(additions);
   return result;
 }
 
-/// Calls `step` with 0, 1, ... and records the time from each loss that it returns to the next.
-Json timeSteps(Model &model, int64_t steps, const Arguments &arguments,
-               llvm::function_ref<std::optional<double>(int64_t)> step) {
-  std::vector<double> losses, seconds;
-  Progress progress(steps);
-  if (arguments.seed)
-    at::manual_seed(*arguments.seed);
-  Clock::time_point previous = Clock::now();
-  for (int64_t index = 0; index < steps; ++index) {
-    if (index == steps - 1 && !arguments.timeline.empty())
-      model.traceNextStep();
-    std::optional<double> loss = step(index);
-    Clock::time_point now = Clock::now();
-    Seconds time = now - std::exchange(previous, now);
-    seconds.push_back(time.count());
-    if (loss)
-      losses.push_back(*loss);
-    progress.advance(time, loss);
-  }
-  Json record{{"step_seconds", seconds}};
-  if (!losses.empty())
-    record["losses"] = losses;
-  return record;
-}
-
-Json trainSteps(Model &model, const std::vector<Inputs> &batches, int64_t steps, const Arguments &arguments) {
-  std::vector<double> norms;
-  int64_t skipped = 0;
-  size_t nextBatch = 0;
-  Json record = timeSteps(model, steps, arguments, [&](int64_t) {
-    StepResult result{.finished = false};
-    double total = 0, count = 0;
-    for (; !result.finished; ++count) {
-      result = model.step(batches[nextBatch++ % batches.size()]);
-      total += result.loss;
-    }
-    norms.push_back(result.gradientNorm);
-    skipped += result.skipped ? 1 : 0;
-    return total / count;
-  });
-  record["grad_norms"] = norms;
-  record["skipped_steps"] = skipped;
-  return record;
-}
-
 Json train(const Arguments &arguments) {
   Job job = loadJob(arguments);
+  const Checkpoints checkpoints(arguments);
   Model &model = plan(job, arguments);
-  Json record = trainSteps(model, job.batches, arguments.steps.value_or(1), arguments);
+  applySeed(arguments); // First, so that a checkpoint's generators replace it.
+  checkpoints.resume(model);
+  deferInterruptions();
+  Json record = trainSteps(model, job.batches, *arguments.steps, job.options.learningRate, arguments);
   Json result = describe(model, record, arguments);
-  if (!arguments.output.empty())
-    saveModel(std::move(model).staticModule(), arguments.output);
+  checkpoints.saveAtEnd(model);
+  if (result["interrupted"])
+    checkpoints.explainInterruption(result);
   return result;
 }
 
@@ -234,7 +219,8 @@ Json run(const Arguments &arguments) {
   Model &model = plan(job, arguments);
   int64_t steps = arguments.steps.value_or(std::ssize(job.batches));
   c10::impl::GenericList outputs(c10::AnyType::get());
-  Json record = timeSteps(model, steps, arguments, [&](int64_t index) {
+  applySeed(arguments);
+  Json record = timeSteps(model, 0, steps, arguments, [&](int64_t index) {
     c10::IValue output = model.forward(job.batches[index % job.batches.size()]);
     if (!arguments.output.empty())
       outputs.push_back(output);
@@ -290,8 +276,10 @@ Json demo(const Arguments &arguments) {
     options.budget = std::max(report.residentBytes / 3, report.minBudgetBytes);
   }
   Model &model = keepUntilExit(optimize(gpt.loss, gpt.parameters, gpt.batches.front(), options));
-  return describe(model, trainSteps(model, gpt.batches, arguments.steps.value_or(kSteps), arguments),
-                  arguments);
+  applySeed(arguments);
+  Json record =
+      trainSteps(model, gpt.batches, arguments.steps.value_or(kSteps), options.learningRate, arguments);
+  return describe(model, record, arguments);
 }
 
 void writeMachine(const Arguments &arguments) {
@@ -345,6 +333,10 @@ Json runModelCommand(const Arguments &arguments) try {
   Json result = dispatch(arguments);
   result["host_bytes"] = peakHostBytes();
   printSummary(result);
+  if (result["mode"] == "paged")
+    std::erase(written, arguments.timeline);
+  if (!arguments.checkpoint.empty())
+    written.push_back("a checkpoint to " + arguments.checkpoint);
   for (const std::string &path : written)
     printLine((&path == &written.front() ? "\nWrote " : "Wrote ") + path);
   return result;

@@ -14,6 +14,8 @@ constexpr int kBarWidth = 24;
 Bytes bytesAt(const Json &object, const char *key) { return {object.value(key, int64_t{0})}; }
 Seconds secondsAt(const Json &object, const char *key) { return Seconds(object.value(key, 0.0)); }
 
+bool isPaged(const Json &result) { return result.at("mode") == "paged"; }
+
 double ratio(Bytes part, Bytes whole) {
   return whole.count > 0 ? static_cast<double>(part.count) / static_cast<double>(whole.count) : 0;
 }
@@ -47,7 +49,7 @@ void printMemory(const Json &result) {
       llvm::formatv("Device memory ({0}, amp {1})", result.value("device", ""), result.value("amp", "")));
   printBar("with no budget", resident, whole);
   printBar(
-      "with this plan", peak, whole,
+      isPaged(result) ? "with paging" : "with this plan", peak, whole,
       llvm::formatv("{0:p0}, within {1}", ratio(peak, resident), toString(bytesAt(result, "budget_bytes"))));
   printBar("smallest budget", bytesAt(result, "min_budget_bytes"), whole);
   if (Bytes context = bytesAt(result, "context_bytes"); context.count > 0)
@@ -70,7 +72,12 @@ void printCategories(const Json &result) {
 }
 
 void printPlan(const Json &result) {
-  printHeading(result.value("used_stored_plan", false) ? "Plan (stored with the model)" : "Plan");
+  if (isPaged(result)) {
+    printHeading("Paged");
+    printRow("because", llvm::StringRef(result.value("paged_because", "")).split('\n').first.str());
+  } else {
+    printHeading(result.value("used_stored_plan", false) ? "Plan (stored with the model)" : "Plan");
+  }
   printRow("activations",
            listSizes(result, {{"offloaded_bytes", "offloaded"}, {"recomputed_bytes", "recomputed"}}));
   printRow("optimizer state", listSizes(result, {{"state_resident_bytes", "on the device"},
@@ -91,10 +98,7 @@ Seconds typicalStep(std::vector<double> times) {
   return Seconds(times[(times.size() - 1) / 2]);
 }
 
-void printTimes(const Json &result) {
-  printHeading("Step time");
-  if (result.contains("step_seconds"))
-    printRow("measured", llvm::formatv("{0,9}", toString(typicalStep(result["step_seconds"]))));
+void printPrediction(const Json &result) {
   Seconds recompute = secondsAt(result, "recompute_seconds");
   printRow("predicted",
            llvm::formatv("{0,9}{1}", toString(secondsAt(result, "predicted_step_seconds")),
@@ -102,6 +106,16 @@ void printTimes(const Json &result) {
   printRow("lower bound",
            llvm::formatv("{0,9}  set by {1}", toString(secondsAt(result, "lower_bound_seconds")),
                          result.value("bound_by", "")));
+}
+
+void printTimes(const Json &result) {
+  const bool measured = !result.value("step_seconds", Json::array()).empty();
+  if (measured || !isPaged(result))
+    printHeading("Step time");
+  if (measured)
+    printRow("measured", llvm::formatv("{0,9}", toString(typicalStep(result["step_seconds"]))));
+  if (!isPaged(result))
+    printPrediction(result);
   if (auto skipped = result.value("skipped_steps", int64_t{0}); skipped > 0)
     printRow("skipped updates", llvm::formatv("{0,9}  fp16 gradients overflowed", skipped));
 }

@@ -99,6 +99,10 @@ c10::DataPtr Archive::storage(const std::string &record) {
   return std::get<0>(reader->getRecord(record));
 }
 
+c10::Storage Archive::wholeStorage(const std::string &record) {
+  return {c10::Storage::use_byte_size_t(), reader->getRecordSize(record), storage(record)};
+}
+
 c10::IValue Archive::unpickle(const std::string &name, torch::jit::TypeResolver resolveType,
                               torch::jit::ObjLoader loadObject) {
   std::string pickle = text(name + ".pkl");

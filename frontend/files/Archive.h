@@ -20,6 +20,9 @@ public:
   bool has(const std::string &record) { return reader->hasRecord(record); }
   std::string text(const std::string &record);
 
+  /// A record's bytes, mapped from the file where that is possible.
+  c10::Storage wholeStorage(const std::string &record);
+
   /// The value in `name`.pkl, with its tensors on the CPU and mapped from the file where that is possible.
   c10::IValue unpickle(const std::string &name, torch::jit::TypeResolver resolveType,
                        torch::jit::ObjLoader loadObject);

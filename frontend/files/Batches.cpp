@@ -1,8 +1,9 @@
 #include "frontend/files/Batches.h"
 
-#include "frontend/files/Archive.h"
+#include "frontend/files/SavedValue.h"
 #include "support/Failure.h"
 
+#include <ATen/core/jit_type.h>
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
 
@@ -13,38 +14,6 @@ using c10::IValue;
 
 const std::string kHowToMake =
     "in Python, torch.save([(input, ...), ...], \"batches.pt\"), a tuple per batch";
-
-Failure needsPython(const std::string &path, const std::string &type) {
-  return {path + " holds an object that only Python can read: " + type,
-          "save only tensors, numbers, tuples, lists and plain dicts, as dict(batch) or tuple(batch) makes"};
-}
-
-/// LibTorch's unpickler knows only part of the format, and meets the rest with internal errors.
-Failure explainUnreadable(const std::string &path, llvm::StringRef reason) {
-  if (reason.consume_front("Unknown pickler class id"))
-    return needsPython(path, reason.str());
-  if (reason.contains("isGenericDict"))
-    return needsPython(path, "collections.OrderedDict");
-  if (reason.contains("Pickle protocol"))
-    return {path + " uses a pickle protocol that only Python can read", "save it without pickle_protocol"};
-  return {"cannot read " + path + " as inputs: " + reason.str(), kHowToMake};
-}
-
-IValue readValue(const std::string &path) {
-  try {
-    Archive archive(path, kHowToMake);
-    if (archive.kind() != Archive::Kind::Pickle)
-      throw Failure(path + " holds a model, not inputs", kHowToMake);
-    auto refuseClass = [&](const c10::QualifiedName &name) -> c10::StrongTypePtr {
-      throw needsPython(path, name.qualifiedName());
-    };
-    return archive.unpickle("data", refuseClass, nullptr);
-  } catch (const Failure &) {
-    throw;
-  } catch (const std::exception &error) {
-    throw explainUnreadable(path, briefly(error));
-  }
-}
 
 bool isSequence(const IValue &value) { return value.isTuple() || value.isList(); }
 
@@ -249,7 +218,7 @@ private:
 } // namespace
 
 std::vector<Batch> readBatches(const std::string &path, const c10::FunctionSchema &forward, size_t targets) {
-  IValue value = readValue(path);
+  IValue value = readSavedValue(path, kHowToMake);
   Binder binder(forward, targets);
   bool several = binder.isListOfBatches(value);
   std::vector<Batch> batches;

@@ -1,2 +1,2 @@
-memopt_layer(memopt_files memopt_support torch)
+memopt_layer(memopt_files memopt_checkpoint torch)
 memopt_glue(memopt_files)

@@ -48,17 +48,22 @@ enum class Backend : uint8_t { Auto, Cuda, Cpu };   ///< Auto is CUDA where ther
 enum class Amp : uint8_t { Auto, Off, Bf16, Fp16 }; ///< Auto is bf16 on CUDA and off on the CPU.
 enum class Solver : uint8_t { Async, Sync };
 enum class Recompute : uint8_t { Auto, Always, Never };
-enum class Mode : uint8_t {
-  Auto,
-  Planned,
-  Paged
-}; ///< Auto plans a model unless a replay would differ from eager.
+enum class Mode : uint8_t { Auto, Planned, Paged }; ///< Auto plans unless a replay would differ from eager.
 enum class Optimizer : uint8_t { AdamW, Adam, Sgd };
 
 using Inputs = std::vector<c10::IValue>;
 using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 using Function = std::function<c10::IValue(const Inputs &)>;
 using Loss = std::function<at::Tensor(const c10::IValue &output, const Inputs &targets)>;
+
+/// Parameters with settings of their own: those that match `pattern` and `predicate`, where each is given. A
+/// tied parameter belongs if any of its names does. A group that matches no parameter is an error.
+struct ParameterGroup {
+  std::string pattern; ///< Whole parts of a dotted name, with `*`, `?` and `[]`: "bias", "h.*.ln_1".
+  std::function<bool(const std::string &name, at::IntArrayRef shape)> predicate;
+  std::optional<double> weightDecay;
+  std::optional<double> learningRateFactor; ///< Multiplies the learning rate, also after `setLearningRate`.
+};
 
 struct Options {
   std::optional<int64_t> budget; ///< Bytes of device memory. By default, nearly all that is free.
@@ -80,6 +85,7 @@ struct Options {
   int accumulate = 1;                 ///< Batches per update. Their gradients are averaged.
   double lossScale = 65536;           ///< For fp16: the first scale. It halves at each overflow,
   int lossScaleGrowthInterval = 2000; ///< and doubles after this many updates without one.
+  std::vector<ParameterGroup> groups; ///< Each setting comes from the first matching group that has it.
 
   Loss loss;       ///< By default the model's first result is the loss.
   int targets = 1; ///< With `loss`: this many of a step's last inputs go to it instead of the model.
@@ -99,10 +105,15 @@ struct StepResult {
   double lossScale = 1;    ///< The scale that this step used.
 };
 
+/// How far training has come, counting what a loaded checkpoint had done.
+struct Position {
+  int64_t steps = 0;   ///< Finished updates, skipped ones included.
+  int64_t batches = 0; ///< The batches that they took.
+};
+
 /// Facts about the plan for the example inputs. Sizes are bytes; copies and times are per update.
 struct Report {
-  std::string
-      mode; ///< "planned" or "paged". Paged figures are measured on a trial step, and have no prediction.
+  std::string mode;         ///< "planned", or "paged": then sizes are measured, and no time is predicted.
   std::string pagedBecause; ///< What kept the model from being planned.
   std::string device;       ///< "cuda" or "cpu".
   std::string amp;          ///< "bf16", "fp16" or "off".
@@ -156,6 +167,17 @@ public:
 
   /// Takes effect from the next update that finishes.
   void setLearningRate(double learningRate);
+
+  Position position() const;
+
+  /// Replaces the checkpoint in `folder`, whole or not at all, with all that training needs to go on:
+  /// weights, buffers, optimizer state, loss scale, the default generators and the position. Only between
+  /// updates.
+  void saveCheckpoint(const std::string &folder);
+
+  /// Goes on from a checkpoint of the same model, made with any budget, precision or device. A checkpoint
+  /// that is refused changes nothing. The learning rate and the other options stay this model's.
+  void loadCheckpoint(const std::string &folder);
 
   /// Host copies of the parameters and buffers, in their original types. Tied names share a tensor.
   NamedTensors state();
@@ -213,6 +235,13 @@ MEMOPT_API std::string describeMachine(Backend device);
 /// The options that a stored plan was made with.
 MEMOPT_API Options storedOptions(const std::string &plan);
 
+/// Whether `folder` holds a checkpoint, sound or not.
+MEMOPT_API bool hasCheckpoint(const std::string &folder);
+
+/// Creates `folder`, checks that checkpoints can go there, and keeps other processes from saving to it while
+/// the result lives. Without this, `saveCheckpoint` holds the folder only while it writes.
+[[nodiscard]] MEMOPT_API std::shared_ptr<void> reserveCheckpointFolder(const std::string &folder);
+
 struct ModelFile {
   torch::jit::Module module;
   std::string plan; ///< Empty for a plain module.
@@ -225,8 +254,8 @@ MEMOPT_API ModelFile loadModel(const std::string &path);
 MEMOPT_API void saveModel(const torch::jit::Module &module, const std::string &path,
                           const std::string &plan = {});
 
-/// Reads a `torch.save`d batch, or list of batches, as positional inputs of `module` on the host. Each batch
-/// may end in `targets` inputs that are for a loss.
+/// Reads a `torch.save`d batch or list of batches, or a safetensors file, as positional inputs of `module` on
+/// the host. Each batch may end in `targets` inputs that are for a loss.
 MEMOPT_API std::vector<Inputs> loadBatches(const std::string &path, const torch::jit::Module &module,
                                            int targets = 0);
 

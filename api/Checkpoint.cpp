@@ -1,0 +1,266 @@
+/// \file
+/// The public functions for checkpoints: what goes into one, and whether one fits a model.
+
+#include "api/CheckpointTensors.h"
+#include "api/Session.h"
+#include "frontend/files/TensorFile.h"
+#include "runtime/Operators.h"
+#include "runtime/Tensors.h"
+#include "support/Failure.h"
+
+#include <ATen/Context.h>
+#include <nlohmann/json.hpp>
+
+#include <set>
+
+namespace memopt {
+namespace {
+
+using checkpoint::Checkpoint;
+using checkpoint::TensorType;
+using frontend::ModelTensor;
+
+const std::string kStepSuffix = ".step", kAttributes = "attributes";
+const TensorType kStepType{"I64", {}};
+
+template <class Work> auto guarded(Work &&work) {
+  try {
+    return work();
+  } catch (const Error &) {
+    throw;
+  } catch (const std::bad_alloc &) {
+    throw Error("the host ran out of memory\nhint: free some memory, or raise the process's limits");
+  } catch (const std::exception &error) {
+    throw Error(runtime::causeOf(error));
+  }
+}
+
+Model::Impl &alive(const std::unique_ptr<Model::Impl> &impl) {
+  if (!impl)
+    throw Error("this model was moved from, or ended by std::move(model).staticModule()");
+  return *impl;
+}
+
+void requireBetweenUpdates(Model::Impl &model, const std::string &verb) {
+  if (!model.updateControl().isFirstBatch())
+    throw Failure("cannot " + verb + " a checkpoint in the middle of an accumulated step",
+                  "call step until its result is `finished`");
+}
+
+std::string nameOf(Optimizer optimizer) {
+  return optimizer == Optimizer::AdamW ? "adamw" : optimizer == Optimizer::Adam ? "adam" : "sgd";
+}
+
+api::MomentSuffixes momentSuffixes(const Options &options) {
+  if (options.optimizer != Optimizer::Sgd)
+    return {".exp_avg", ".exp_avg_sq"};
+  return options.momentum > 0 ? api::MomentSuffixes{".momentum_buffer"} : api::MomentSuffixes{};
+}
+
+/// Each trained parameter's place in the table of rules.
+std::map<std::string, int32_t> rulesByName(const passes::ChunkLayout &layout) {
+  std::map<std::string, int32_t> rules;
+  for (const passes::Chunk &chunk : layout.chunks)
+    for (const passes::ChunkMember &member : chunk.members)
+      if (member.rule >= 0)
+        rules[member.name] = member.rule;
+  return rules;
+}
+
+std::map<std::string, c10::Device> generatorsOf(const Model::Impl &model) {
+  std::map<std::string, c10::Device> devices{{"generator.cpu", c10::kCPU}};
+  if (model.device().where().is_cuda())
+    devices.emplace("generator.cuda", model.device().where());
+  return devices;
+}
+
+/// The entries of the training file that are plain bytes.
+std::map<std::string, std::string> opaqueState(Model::Impl &model) {
+  std::map<std::string, std::string> entries;
+  if (std::string attributes = model.changedAttributes(); !attributes.empty())
+    entries[kAttributes] = std::move(attributes);
+  for (const auto &[name, device] : generatorsOf(model)) {
+    const at::Tensor state = runtime::randomState(device);
+    entries[name].assign(static_cast<const char *>(state.const_data_ptr()), state.nbytes());
+  }
+  return entries;
+}
+
+std::pair<uint32_t, uint32_t> writeFiles(Model::Impl &model, const std::string &modelPath,
+                                         const std::string &trainingPath) {
+  runtime::Store &store = model.settledStore();
+  const std::vector<ModelTensor> &tensors = model.compiler().tensors();
+  const api::MomentSuffixes suffixes = momentSuffixes(model.settings());
+  const std::map<std::string, int32_t> rules = rulesByName(store.layout());
+  const std::map<std::string, std::string> opaque = opaqueState(model);
+
+  std::map<std::string, TensorType> modelTypes, trainingTypes;
+  nlohmann::json tied = nlohmann::json::array();
+  for (const ModelTensor &tensor : tensors) {
+    for (const std::string &name : tensor.names)
+      modelTypes[name] = api::storedTypeOf(tensor.state);
+    if (tensor.names.size() > 1)
+      tied.push_back(tensor.names);
+  }
+  for (const auto &[name, rule] : rules) {
+    trainingTypes[name + kStepSuffix] = kStepType;
+    for (const std::string &suffix : suffixes)
+      trainingTypes[name + suffix] = modelTypes.at(name);
+  }
+  for (const auto &[name, bytes] : opaque)
+    trainingTypes[name] = {"U8", {std::ssize(bytes)}};
+
+  checkpoint::SafetensorsWriter modelFile(modelPath, modelTypes, {{"format", "pt"}, {"tied", tied.dump()}});
+  checkpoint::SafetensorsWriter trainingFile(trainingPath, trainingTypes, {{"format", "pt"}});
+  const std::vector<int64_t> steps = model.updateControl().history().steps;
+  for (const auto &[name, rule] : rules)
+    trainingFile.append(name + kStepSuffix, &steps[rule], sizeof(int64_t));
+  for (const auto &[name, bytes] : opaque)
+    trainingFile.append(name, bytes.data(), std::ssize(bytes));
+  const runtime::PlainDispatch plain;
+  api::writeTensors(store, tensors, suffixes, modelFile, trainingFile);
+  return {modelFile.finish(), trainingFile.finish()};
+}
+
+void save(Model::Impl &model, const std::string &folder) {
+  requireBetweenUpdates(model, "save");
+  const runtime::UpdateHistory history = model.updateControl().history();
+  checkpoint::Folder::reserve(folder)->replace(
+      {history.updates, history.batches, nameOf(model.settings().optimizer), history.lossScale,
+       history.goodSteps},
+      [&](const std::string &modelPath, const std::string &trainingPath) {
+        return writeFiles(model, modelPath, trainingPath);
+      });
+}
+
+/// Checks a checkpoint against a model, and only then changes the model.
+class Loader {
+public:
+  Loader(Model::Impl &model, const std::string &folder)
+      : model(model), options(model.settings()), folder(folder), from(checkpoint::openCheckpoint(folder)) {}
+
+  void load() {
+    checkWeights();
+    const runtime::UpdateHistory history = checkOptimizer();
+    const std::vector<std::pair<c10::Device, at::Tensor>> generators = checkGenerators();
+    std::string attributes;
+    if (const auto found = from.training->tensors().find(kAttributes);
+        found != from.training->tensors().end()) {
+      attributes.resize(found->second.size);
+      from.training->read(kAttributes, 0, attributes.data(), found->second.size);
+    }
+    model.restoreAttributes(attributes); // The last step that can refuse.
+    runtime::Store &store = model.settledStore();
+    const runtime::PlainDispatch plain;
+    api::readTensors(store, model.compiler().tensors(), momentSuffixes(options), from);
+    model.updateControl().restore(history);
+    for (const auto &[device, state] : generators)
+      runtime::setRandomState(device, state);
+  }
+
+private:
+  [[noreturn]] void refuse(const std::string &reason) const {
+    throw Failure("the checkpoint in " + folder + " is of another model: " + reason,
+                  "give the model that it was saved from");
+  }
+
+  /// Whether the file has the tensor. One of another type or shape is refused.
+  bool has(const checkpoint::SafetensorsReader &file, const std::string &name, const TensorType &type) const {
+    const auto found = file.tensors().find(name);
+    if (found != file.tensors().end() && found->second.type != type)
+      refuse("its " + name + " is " + toString(found->second.type) + ", not " + toString(type));
+    return found != file.tensors().end();
+  }
+
+  void checkWeights() const {
+    std::set<std::string> known;
+    for (const ModelTensor &tensor : model.compiler().tensors()) {
+      known.insert(tensor.names.begin(), tensor.names.end());
+      if (!has(*from.model, tensor.state.name, api::storedTypeOf(tensor.state)))
+        refuse("it has no " + tensor.state.name);
+    }
+    for (const auto &[name, tensor] : from.model->tensors())
+      if (!known.contains(name))
+        refuse("it has " + name.substr(0, 200) + ", which this model lacks");
+  }
+
+  runtime::UpdateHistory checkOptimizer() const {
+    const checkpoint::Manifest &manifest = from.manifest;
+    const runtime::Store &store = model.settledStore();
+    runtime::UpdateHistory history{manifest.steps, manifest.batches,
+                                   std::vector<int64_t>(store.layout().ruleCount), manifest.lossScale,
+                                   manifest.goodSteps};
+    std::string fresh;
+    for (const auto &[name, rule] : rulesByName(store.layout())) {
+      if (!has(*from.training, name + kStepSuffix, kStepType)) {
+        fresh = name;
+      } else if ((manifest.optimizer == "sgd") != (options.optimizer == Optimizer::Sgd)) {
+        throw Failure("the checkpoint in " + folder + " holds the state of " +
+                          manifest.optimizer.substr(0, 20) + ", not of " + nameOf(options.optimizer),
+                      "resume with the optimizer that it was saved with");
+      } else {
+        from.training->read(name + kStepSuffix, 0, &history.steps[rule], sizeof(int64_t));
+      }
+      if (history.steps[rule] < 0 || history.steps[rule] > manifest.steps)
+        throw Failure("the checkpoint in " + folder + " is damaged: the step count of " + name + " is wrong");
+      for (const std::string &suffix : momentSuffixes(options))
+        if (!has(*from.training, name + suffix, api::storedTypeOf(store.tensor(ir::Role::Parameter, name))))
+          fresh = name;
+    }
+    if (!fresh.empty())
+      options.notice("the checkpoint has no optimizer state for some parameters, such as " + fresh +
+                     "; theirs starts from zero");
+    return history;
+  }
+
+  std::vector<std::pair<c10::Device, at::Tensor>> checkGenerators() const {
+    std::vector<std::pair<c10::Device, at::Tensor>> states;
+    for (const auto &[name, device] : generatorsOf(model)) {
+      if (!from.training->tensors().contains(name))
+        continue;
+      states.emplace_back(device, frontend::readTensor(*from.training, name));
+      try {
+        at::globalContext().defaultGenerator(device).clone().set_state(states.back().second);
+      } catch (const c10::Error &) {
+        states.pop_back();
+        options.notice("this PyTorch cannot use the checkpoint's " + name +
+                       ", so random numbers will differ");
+      }
+    }
+    if (from.training->tensors().contains("generator.cuda") != model.device().where().is_cuda())
+      options.notice("the checkpoint is from another kind of device, so random numbers, as for dropout, "
+                     "will differ from those of an uninterrupted run");
+    return states;
+  }
+
+  Model::Impl &model;
+  const Options &options;
+  std::string folder;
+  Checkpoint from;
+};
+
+} // namespace
+
+Position Model::position() const {
+  const runtime::UpdateHistory history = alive(impl).updateControl().history();
+  return {history.updates, history.batches};
+}
+
+void Model::saveCheckpoint(const std::string &folder) {
+  guarded([&] { save(alive(impl), folder); });
+}
+
+void Model::loadCheckpoint(const std::string &folder) {
+  guarded([&] {
+    requireBetweenUpdates(alive(impl), "load");
+    Loader(*impl, folder).load();
+  });
+}
+
+bool hasCheckpoint(const std::string &folder) { return checkpoint::holdsCheckpoint(folder); }
+
+std::shared_ptr<void> reserveCheckpointFolder(const std::string &folder) {
+  return guarded([&] { return checkpoint::Folder::reserve(folder); });
+}
+
+} // namespace memopt

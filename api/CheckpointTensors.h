@@ -1,0 +1,25 @@
+/// \file
+/// Moves a store's weights, buffers and moments to and from a checkpoint's files, one buffer at a time. The
+/// files have each tensor in its original type and in row-major order, whatever the store does with it.
+#pragma once
+
+#include "frontend/State.h"
+#include "runtime/checkpoint/Folder.h"
+
+namespace memopt::api {
+
+/// A parameter's moments are stored under its name and these suffixes, which are those of `torch.optim`.
+using MomentSuffixes = std::vector<std::string>;
+
+checkpoint::TensorType storedTypeOf(const runtime::StateTensor &tensor);
+
+/// Writes a tied tensor under each of its names, and its moments under the first.
+void writeTensors(runtime::Store &store, const std::vector<frontend::ModelTensor> &tensors,
+                  const MomentSuffixes &suffixes, checkpoint::SafetensorsWriter &model,
+                  checkpoint::SafetensorsWriter &training);
+
+/// The caller has checked every type and shape. A moment that the checkpoint lacks becomes zero.
+void readTensors(runtime::Store &store, const std::vector<frontend::ModelTensor> &tensors,
+                 const MomentSuffixes &suffixes, const checkpoint::Checkpoint &from);
+
+} // namespace memopt::api

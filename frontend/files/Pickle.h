@@ -1,0 +1,71 @@
+/// \file
+/// Python's pickles, parsed into a graph without running anything that they name.
+///
+/// LibTorch's own reader stops at what people often save as inputs: an `OrderedDict`, a named tuple, a
+/// tokenizer's output, a large integer.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace memopt::frontend {
+
+struct Pickled {
+  enum class Kind : uint8_t {
+    None,
+    Bool,
+    Int,
+    Float,
+    String,
+    Tuple,
+    List,
+    Dict,
+    Global,     ///< A class or function, with its dotted name in `text`.
+    Persistent, ///< Something outside the pickle, described by `items`.
+    Call,       ///< An object made by calling `text` with `items`.
+    Instance,   ///< The same, through `__new__`, as a named tuple is.
+  };
+
+  Kind kind = Kind::None;
+  int64_t integer = 0;
+  double real = 0;
+  std::string text;
+  std::vector<Pickled *> items;
+  std::vector<Pickled *> entries; ///< Keys and values in turn, of a dict or of an object that acts as one.
+  Pickled *state = nullptr;       ///< What an object would be given through `__setstate__`.
+};
+
+/// The nodes may refer to one another in cycles.
+class Pickle {
+public:
+  static constexpr size_t kMostNodes = 1 << 24;
+
+  /// Throws `std::runtime_error` with the reason.
+  explicit Pickle(std::string_view bytes);
+
+  const Pickled &root() const { return *stack.back(); }
+
+private:
+  void execute(char opcode);
+  bool pushLeaf(char opcode);
+  std::string_view take(uint64_t count);
+  uint64_t takeNumber(size_t bytes);
+  std::string takeLine();
+  Pickled *push(Pickled node);
+  std::vector<Pickled *> pop(size_t count);
+  std::vector<Pickled *> popToMark();
+  Pickled &top();
+  void extend(std::vector<Pickled *> Pickled::*member, const std::vector<Pickled *> &added);
+  void remember(uint64_t index);
+  void recall(uint64_t index);
+
+  std::string_view rest;
+  std::deque<Pickled> nodes;
+  std::vector<Pickled *> stack, memo;
+  std::vector<size_t> marks;
+};
+
+} // namespace memopt::frontend

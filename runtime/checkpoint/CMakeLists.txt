@@ -1,0 +1,2 @@
+memopt_layer(memopt_checkpoint memopt_support nlohmann_json::nlohmann_json)
+memopt_glue(memopt_checkpoint)

@@ -1,0 +1,1 @@
+memopt_test(checkpoint_tests memopt_checkpoint)

@@ -1,0 +1,169 @@
+#include "tools/Steps.h"
+
+#include "tools/Console.h"
+#include "tools/Interruption.h"
+
+#include <ATen/Context.h>
+#include <nlohmann/json.hpp>
+
+#include <filesystem>
+#include <numbers>
+
+namespace memopt::tool {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+/// The share of the learning rate for the update that follows `done` others, as in transformers'
+/// `get_constant_schedule_with_warmup` and its linear and cosine siblings.
+double scheduleFactor(const Arguments &arguments, int64_t done, int64_t steps) {
+  const auto share = [](int64_t part, int64_t whole) {
+    return static_cast<double>(part) / static_cast<double>(whole);
+  };
+  const int64_t warmup = arguments.warmup.value_or(0);
+  if (done < warmup)
+    return share(done, warmup);
+  if (arguments.schedule == "linear")
+    return share(steps - done, steps - warmup);
+  if (arguments.schedule == "cosine")
+    return 0.5 * (1 + std::cos(std::numbers::pi * share(done - warmup, steps - warmup)));
+  return 1;
+}
+
+bool resumesInPlace(const Arguments &arguments) {
+  std::error_code missing;
+  return std::filesystem::equivalent(arguments.resume, arguments.checkpoint, missing);
+}
+
+std::string forShell(const std::string &word) {
+  if (word.find_first_of(" \t\n'\"\\$`*?[]{}()<>|&;#~!") == std::string::npos)
+    return word;
+  std::string quoted = "'";
+  for (char letter : word)
+    quoted += letter == '\'' ? "'\\''" : std::string(1, letter);
+  return quoted + "'";
+}
+
+} // namespace
+
+void applySeed(const Arguments &arguments) {
+  if (arguments.seed)
+    at::manual_seed(*arguments.seed);
+}
+
+Json timeSteps(Model &model, int64_t first, int64_t end, const Arguments &arguments,
+               llvm::function_ref<std::optional<double>(int64_t)> step, llvm::function_ref<bool()> between) {
+  const bool traces = !arguments.timeline.empty() && model.report().mode != "paged";
+  std::vector<double> losses, seconds;
+  Progress progress(first, end);
+  for (int64_t index = first; index < end; ++index) {
+    if (index > first && between && !between())
+      break;
+    if (traces && index == end - 1)
+      model.traceNextStep();
+    const Clock::time_point start = Clock::now();
+    const std::optional<double> loss = step(index);
+    const Seconds time = Clock::now() - start;
+    seconds.push_back(time.count());
+    if (loss)
+      losses.push_back(*loss);
+    progress.advance(time, loss);
+  }
+  Json record{{"step_seconds", seconds}};
+  if (!losses.empty() || seconds.empty())
+    record["losses"] = losses;
+  return record;
+}
+
+Json trainSteps(Model &model, const std::vector<Inputs> &batches, int64_t steps, double learningRate,
+                const Arguments &arguments) {
+  const Position start = model.position();
+  std::vector<double> norms, rates;
+  int64_t skipped = 0, done = start.steps, nextBatch = start.batches;
+  const auto update = [&](int64_t) {
+    model.setLearningRate(rates.emplace_back(learningRate * scheduleFactor(arguments, done++, steps)));
+    StepResult result{.finished = false};
+    double total = 0, count = 0;
+    for (; !result.finished; ++count) {
+      result = model.step(batches[nextBatch++ % batches.size()]);
+      total += result.loss;
+    }
+    norms.push_back(result.gradientNorm);
+    skipped += result.skipped ? 1 : 0;
+    return total / count;
+  };
+  Json record = timeSteps(model, start.steps, steps, arguments, update, [&] {
+    if (wasInterrupted())
+      return false;
+    if (arguments.checkpointEvery && done % *arguments.checkpointEvery == 0)
+      model.saveCheckpoint(arguments.checkpoint);
+    return true;
+  });
+  record["grad_norms"] = norms;
+  record["learning_rates"] = rates;
+  record["skipped_steps"] = skipped;
+  record["resumed_steps"] = start.steps;
+  record["finished_steps"] = done;
+  record["interrupted"] = done < steps;
+  return record;
+}
+
+Checkpoints::Checkpoints(const Arguments &arguments) : arguments(arguments) {
+  if (arguments.checkpointEvery && arguments.checkpoint.empty())
+    throw UsageError("--checkpoint-every needs a folder to save to", "add --checkpoint DIR");
+  if (!arguments.checkpoint.empty())
+    reservation = reserveCheckpointFolder(arguments.checkpoint);
+  if (resumesInPlace(arguments))
+    return;
+  if (!arguments.resume.empty() && !hasCheckpoint(arguments.resume))
+    throw Failure("there is no checkpoint in " + arguments.resume,
+                  "give --resume the folder that --checkpoint wrote to");
+  if (hasCheckpoint(arguments.checkpoint))
+    throw Failure(arguments.checkpoint + " already holds a checkpoint, which this run would replace",
+                  "go on from it with --resume " + forShell(arguments.checkpoint) +
+                      ", or choose another folder");
+}
+
+void Checkpoints::resume(Model &model) const {
+  if (arguments.resume.empty())
+    return;
+  if (resumesInPlace(arguments) && !hasCheckpoint(arguments.resume))
+    return printLine("note: there is no checkpoint in " + arguments.resume +
+                     " yet, so training starts afresh");
+  model.loadCheckpoint(arguments.resume);
+  const std::string done = std::to_string(model.position().steps);
+  if (model.position().steps < arguments.steps)
+    printLine("Resuming after step " + done);
+  else
+    printLine("note: the checkpoint has made " + done +
+              " steps already, and --steps counts from the start of training");
+}
+
+void Checkpoints::saveAtEnd(Model &model) const {
+  std::optional<std::string> failure;
+  try {
+    if (!arguments.checkpoint.empty())
+      model.saveCheckpoint(arguments.checkpoint);
+  } catch (const Error &error) {
+    failure = error.what();
+  }
+  if (!arguments.output.empty())
+    saveModel(std::move(model).staticModule(), arguments.output);
+  if (failure)
+    throw Failure(*failure +
+                  (arguments.output.empty() ? "" : "\nnote: " + arguments.output + " was written"));
+}
+
+void Checkpoints::explainInterruption(Json &result) const {
+  const std::string stopped = "interrupted after step " + result.at("finished_steps").dump();
+  if (!arguments.checkpoint.empty())
+    printLine("note: " + stopped + "; to go on, run the same command with --resume " +
+              forShell(arguments.checkpoint));
+  else if (!arguments.output.empty())
+    printLine("note: " + stopped +
+              "; --save keeps only the weights, so use --checkpoint DIR to be able to --resume");
+  else
+    result["error"] = stopped + ", and nothing was saved\nhint: use --checkpoint DIR to be able to --resume";
+}
+
+} // namespace memopt::tool

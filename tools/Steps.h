@@ -1,0 +1,46 @@
+/// \file
+/// The loops of `train`, `demo` and `run`: batches in turn, the schedule, checkpoints, and a record of it
+/// all.
+#pragma once
+
+#include "memopt/memopt.h"
+#include "tools/Commands.h"
+
+#include <llvm/ADT/STLFunctionalExtras.h>
+
+namespace memopt::tool {
+
+/// Does what `--seed` asks for.
+void applySeed(const Arguments &arguments);
+
+/// Calls `step` from `first` up to `end`, and records the time from each loss that it returns to the next.
+/// `between` runs between two steps, outside their times, and returns false to stop.
+Json timeSteps(Model &model, int64_t first, int64_t end, const Arguments &arguments,
+               llvm::function_ref<std::optional<double>(int64_t)> step,
+               llvm::function_ref<bool()> between = {});
+
+/// Trains from the model's position until it has made `steps` updates, or the process is interrupted. Saves
+/// the checkpoints that `--checkpoint-every` asks for, but not the last one.
+Json trainSteps(Model &model, const std::vector<Inputs> &batches, int64_t steps, double learningRate,
+                const Arguments &arguments);
+
+/// What `--checkpoint` and `--resume` ask of a training run.
+class Checkpoints {
+public:
+  /// Refuses what cannot work before any time is spent, and keeps other processes out of the folder.
+  explicit Checkpoints(const Arguments &arguments);
+
+  void resume(Model &model) const;
+
+  /// Writes the last checkpoint and `--save`, each even if the other fails. Ends the model.
+  void saveAtEnd(Model &model) const;
+
+  /// Tells the user what an interrupted run has left, and adds an `error` to `result` if that is nothing.
+  void explainInterruption(Json &result) const;
+
+private:
+  const Arguments &arguments;
+  std::shared_ptr<void> reservation;
+};
+
+} // namespace memopt::tool
