@@ -6,7 +6,11 @@
 #include "passes/Passes.h"
 #include "runtime/Calibration.h"
 #include "runtime/HostMemory.h"
+#include "runtime/Tensors.h"
+#include "runtime/paged/PagedState.h"
 #include "support/Failure.h"
+
+#include <llvm/ADT/DenseMap.h>
 
 namespace memopt::api {
 namespace {
@@ -27,6 +31,26 @@ std::string asFlag(Bytes size) {
   const bool large = size.count > mib(64);
   const int64_t unit = large ? mib(1) : kib(1);
   return std::to_string(roundUp(size.count, unit) / unit) + (large ? "MiB" : "KiB");
+}
+
+/// A model that is captured for ever new shapes or scalars must not collect their profiles for ever.
+constexpr int64_t kCapturesPerProfiler = 32;
+
+void clearScalars(std::vector<ir::Argument> &arguments) {
+  using Kind = ir::Argument::Kind;
+  for (ir::Argument &argument : arguments) {
+    if (argument.kind == Kind::Int || argument.kind == Kind::Float || argument.kind == Kind::Number ||
+        argument.kind == Kind::Wrapped)
+      argument = {.kind = Kind::Number};
+    clearScalars(argument.items);
+  }
+}
+
+/// What a plan depends on. Whatever a scalar does to shapes or memory shows in the operands.
+ir::Graph withoutScalars(ir::Graph graph) {
+  for (ir::Node &node : graph.nodes)
+    clearScalars(node.arguments);
+  return graph;
 }
 
 Bytes stateSize(const ir::Graph &graph) {
@@ -63,8 +87,31 @@ Compiler::Compiler(std::unique_ptr<frontend::Source> source, const Options &opti
 
 Compiled Compiler::compile(const Inputs &inputs, Purpose purpose) {
   const Clock::time_point start = Clock::now();
-  Compiled compiled{captureLogical(inputs, purpose)};
-  const Clock::time_point captured = Clock::now();
+  frontend::Captured captured = captureLogical(inputs, purpose);
+  const Seconds captureTime = Clock::now() - start;
+  Compiled compiled = planCaptured(std::move(captured), purpose);
+  compiled.captureTime = captureTime;
+  return compiled;
+}
+
+Compiled Compiler::refresh(const Compiled &old, const Inputs &inputs, Purpose purpose) {
+  frontend::Captured captured = captureLogical(inputs, purpose);
+  if (fingerprint(withoutScalars(captured.graph)) != fingerprint(withoutScalars(old.captured.graph)))
+    return planCaptured(std::move(captured), purpose);
+  Compiled patched = old;
+  patched.captured = std::move(captured);
+  llvm::DenseMap<ir::NodeId, const ir::Node *> calls;
+  for (const ir::Node &node : patched.captured.graph.nodes)
+    calls[node.id] = &node;
+  for (ir::Node &node : patched.planned.nodes)
+    if (node.kind == ir::NodeKind::Call)
+      node.arguments = calls.lookup(node.replays.value_or(node.id))->arguments;
+  return patched;
+}
+
+Compiled Compiler::planCaptured(frontend::Captured captured, Purpose purpose) {
+  const Clock::time_point start = Clock::now();
+  Compiled compiled{std::move(captured)};
   compiled.footprint = passes::footprint(compiled.captured.graph);
   if (compiled.footprint.minimum > planningBudget)
     refuseBudget(compiled.footprint);
@@ -73,24 +120,43 @@ Compiled Compiler::compile(const Inputs &inputs, Purpose purpose) {
   if (!compiled.wasStored)
     compiled.planned = solve(compiled);
   compiled.summary = passes::summarize(compiled.planned, compiled.request);
-  compiled.captureTime = captured - start;
-  compiled.planTime = Clock::now() - captured;
+  compiled.planTime = Clock::now() - start;
   isFirst = false;
   return compiled;
 }
 
-frontend::Captured Compiler::captureLogical(const Inputs &inputs, Purpose purpose) {
-  Bytes held;
-  for (const ir::Buffer &resident : store.residents())
-    held = std::max(held, *resident.resident + aligned(resident.size));
-  profiler->setScratch(store.arena() + held.count, store.arenaSize() - held);
+frontend::Captured Compiler::capture(const Inputs &inputs, const frontend::StepOptions &how) {
+  try {
+    return frontend::capture(*model, state, inputs, how, *profiler);
+  } catch (const frontend::WritesRoundedCopies &writes) {
+    if (!store.layout().chunks.empty())
+      throw;
+    for (size_t index : writes.tensors) {
+      frontend::keepOwnPrecision(state[index].state);
+      store.redescribe(state[index].state);
+    }
+    return capture(inputs, how);
+  }
+}
+
+frontend::StepOptions Compiler::stepOptions(Purpose purpose) const {
   frontend::StepOptions how{purpose == Purpose::Train, ampType(options.amp), options.exact};
   if (purpose != Purpose::Forward) {
     how.loss = options.loss;
     how.targets = options.targets;
   }
+  return how;
+}
+
+frontend::Captured Compiler::captureLogical(const Inputs &inputs, Purpose purpose) {
+  if (++captures % kCapturesPerProfiler == 0)
+    profiler.emplace(store.device(), machine);
+  Bytes held;
+  for (const ir::Buffer &resident : store.residents())
+    held = std::max(held, *resident.resident + aligned(resident.size));
+  profiler->setScratch(store.arena() + held.count, store.arenaSize() - held);
   const std::shared_ptr<void> active = store.device().activate();
-  frontend::Captured captured = frontend::capture(*model, state, inputs, how, *profiler);
+  frontend::Captured captured = capture(inputs, stepOptions(purpose));
 
   ir::Graph &graph = captured.graph;
   if (isFirst)
@@ -108,12 +174,45 @@ frontend::Captured Compiler::captureLogical(const Inputs &inputs, Purpose purpos
   return captured;
 }
 
-passes::PlanRequest Compiler::requestFor(const Compiled &compiled, Purpose purpose) {
+void Compiler::measureHostRoom() {
   if (isFirst && options.hostBudget)
     hostRoom = Bytes{*options.hostBudget} - runtime::processMemory();
   else if (isFirst && planningBudget == limit)
     hostRoom = Bytes{runtime::availableHostMemory().count / 100 * 97};
+}
 
+std::optional<Bytes> Compiler::prepareForPaging() {
+  if (isFirst) {
+    ir::Graph declared;
+    for (const frontend::ModelTensor &tensor : state)
+      declared.addBuffer(
+          {runtime::extent(tensor.state.view), tensor.state.role, tensor.state.name, tensor.state.format});
+    store.setLayout(passes::layOutChunks(declared));
+  }
+  measureHostRoom();
+  isFirst = false;
+  if (!hostRoom)
+    return std::nullopt;
+  const Bytes needed = store.hostBytesBeside({}) + kHostOverhead +
+                       runtime::PagedState::gradientBytes(store.layout(), options.accumulate > 1);
+  if (needed > *hostRoom)
+    refuseHost(needed - *hostRoom);
+  return *hostRoom - needed;
+}
+
+void Compiler::refuseHost(Bytes shortfall) const {
+  if (options.hostBudget)
+    throw Failure("too little host memory: the host budget of " + toString(Bytes{*options.hostBudget}) +
+                      " is at least " + toString(shortfall) + " short of what does not fit on the device",
+                  "raise --host-budget to more than " + asFlag(Bytes{*options.hostBudget} + shortfall) +
+                      ", or raise --budget");
+  throw Failure("too little host memory: the machine is at least " + toString(shortfall) +
+                    " short of what does not fit on the device",
+                "raise --budget, free host memory, or train fewer parameters");
+}
+
+passes::PlanRequest Compiler::requestFor(const Compiled &compiled, Purpose purpose) {
+  measureHostRoom();
   constexpr std::array kModes{passes::Recomputation::Auto, passes::Recomputation::Always,
                               passes::Recomputation::Never};
   passes::PlanRequest request{.budget = planningBudget,
@@ -154,25 +253,28 @@ ir::Graph Compiler::solve(Compiled &compiled) const {
   }
   const Bytes onHost = std::max(stateSize(logical) - planningBudget, Bytes{});
   const Bytes room = compiled.request.hostBudget.value_or(Bytes{INT64_MAX});
-  const char *hint = options.hostBudget ? "raise --host-budget or --budget"
-                                        : "raise --budget, free host memory, or train fewer parameters";
-  if (onHost > room || room < Bytes{})
-    throw Failure("too little host memory: " + toString(std::max(room, Bytes{})) +
-                      " is left for the model, and at least " + toString(onHost) +
-                      " of its state does not fit on the device",
-                  hint);
+  if (onHost > room)
+    refuseHost(onHost - room);
   llvm::Expected<ir::Graph> planned = passes::plan(logical, compiled.request);
   if (!planned)
-    throw Failure(llvm::toString(planned.takeError()), hint);
+    throw Failure(llvm::toString(planned.takeError()),
+                  "raise --budget or --host-budget, or free host memory");
   return std::move(*planned);
 }
 
 void Compiler::refuseBudget(const passes::Footprint &footprint) const {
   const std::string where = footprint.limitingModule.empty() ? "" : " in " + footprint.limitingModule;
-  throw BudgetError("the model cannot run within " + toString(planningBudget) + "\nnote: " +
-                        footprint.limitingOp + where + " alone needs " + toString(footprint.minimum) +
-                        " for its operands, results and workspace\nhint: raise --budget to at least " +
-                        asFlag(footprint.minimum) + ", or use a smaller batch",
+  const std::string needs = " needs " + toString(footprint.minimum);
+  const bool forWeights = footprint.limitingOp.starts_with("memopt."); // The batch makes no difference.
+  const std::string note =
+      footprint.limitingOp == ir::builtin::kCollect
+          ? "storing the gradient of one weight" + where + needs + " for the gradient and its chunk"
+      : forWeights
+          ? "the optimizer's update" + where + needs + " for weights, gradients and their state"
+          : footprint.limitingOp + where + " alone" + needs + " for its operands, results and workspace";
+  throw BudgetError("the model cannot run within " + toString(planningBudget) + "\nnote: " + note +
+                        "\nhint: raise --budget to at least " + asFlag(footprint.minimum) +
+                        (forWeights ? "" : ", or use a smaller batch"),
                     footprint.minimum.count);
 }
 

@@ -34,18 +34,32 @@ public:
   /// Profiles in the part of the arena that no resident holds, so the lanes must be idle.
   Compiled compile(const Inputs &inputs, Purpose purpose);
 
+  /// Captures again, after attributes of the model have changed. If only scalar arguments differ, the plan
+  /// is `old`'s with those replaced.
+  Compiled refresh(const Compiled &old, const Inputs &inputs, Purpose purpose);
+
+  frontend::StepOptions stepOptions(Purpose purpose) const;
+
+  /// Gives the store a layout if no capture has, and returns the host memory left once it holds all state.
+  std::optional<Bytes> prepareForPaging();
+
+  [[noreturn]] void refuseBudget(const passes::Footprint &footprint) const;
+
   /// The budget, or less if the device does not have that much.
   Bytes arenaLimit() const { return limit; }
 
-  const frontend::Source &source() const { return *model; }
+  frontend::Source &source() const { return *model; }
   const std::vector<frontend::ModelTensor> &tensors() const { return state; }
 
 private:
+  frontend::Captured capture(const Inputs &inputs, const frontend::StepOptions &how);
   frontend::Captured captureLogical(const Inputs &inputs, Purpose purpose);
   passes::PlanRequest requestFor(const Compiled &compiled, Purpose purpose);
   bool restore(Compiled &compiled) const;
   ir::Graph solve(Compiled &compiled) const;
-  [[noreturn]] void refuseBudget(const passes::Footprint &footprint) const;
+  Compiled planCaptured(frontend::Captured captured, Purpose purpose);
+  void measureHostRoom();
+  [[noreturn]] void refuseHost(Bytes shortfall) const;
 
   std::unique_ptr<frontend::Source> model;
   const Options &options;
@@ -55,6 +69,7 @@ private:
   std::optional<Bytes> hostRoom; ///< What the process could still take before it held any state.
   solver::Machine machine;
   std::optional<frontend::Profiler> profiler;
+  int64_t captures = 0;
   bool isFirst = true;
 };
 

@@ -6,7 +6,6 @@
 #include "api/StoredPlan.h"
 #include "ir/Text.h"
 #include "runtime/Calibration.h"
-#include "runtime/HostMemory.h"
 #include "runtime/Tensors.h"
 
 #include <cmath>
@@ -30,70 +29,6 @@ Model::Impl &alive(const std::unique_ptr<Model::Impl> &impl) {
   if (!impl)
     throw Error("this model was moved from, or ended by std::move(model).staticModule()");
   return *impl;
-}
-
-const char *categoryOf(ir::Role role) {
-  switch (role) {
-  case ir::Role::Parameter:
-    return "parameters";
-  case ir::Role::Gradient:
-    return "gradients";
-  case ir::Role::OptimizerState:
-    return "optimizer_state";
-  case ir::Role::Activation:
-    return "activations";
-  case ir::Role::ModuleBuffer:
-  case ir::Role::Constant:
-    return "buffers";
-  case ir::Role::Input:
-    return "inputs";
-  case ir::Role::Output:
-    return "outputs";
-  default:
-    return "temporaries";
-  }
-}
-
-Report reportOn(const Model::Impl &model) {
-  const api::Compiled &plan = model.examplePlan();
-  const passes::Summary &summary = plan.summary;
-  const passes::LowerBound bound = passes::lowerBound(plan.captured.graph, plan.request);
-  const Amp amp = model.settings().amp;
-  Report report{.device = model.settings().device == Backend::Cuda ? "cuda" : "cpu",
-                .amp = amp == Amp::Off    ? "off"
-                       : amp == Amp::Bf16 ? "bf16"
-                                          : "fp16",
-                .budgetBytes = plan.request.budget.count,
-                .arenaBytes = summary.arena.count,
-                .livePeakBytes = summary.livePeak.count,
-                .peakBytes = model.peak().count,
-                .residentBytes = plan.footprint.resident.count,
-                .minBudgetBytes = plan.footprint.minimum.count,
-                .contextBytes = model.device().contextMemory().count,
-                .hostBytes = runtime::processPeakMemory().count,
-                .plannedHostBytes = summary.host.count,
-                .toDeviceBytes = summary.toDevice.count,
-                .toHostBytes = summary.toHost.count,
-                .offloadedBytes = summary.offloaded.count,
-                .recomputedBytes = summary.recomputed.count,
-                .stateResidentBytes = summary.stateResident.count,
-                .stateStreamedBytes = summary.stateStreamed.count,
-                .stateOnHostBytes = summary.stateOnHost.count,
-                .usedStoredPlan = plan.wasStored,
-                .captureSeconds = plan.captureTime.count(),
-                .planSeconds = plan.planTime.count(),
-                .predictedStepSeconds = summary.time.count(),
-                .recomputeSeconds = summary.recomputeTime.count(),
-                .lowerBoundSeconds = bound.time.count(),
-                .boundBy = bound.resource};
-  for (const frontend::ModelTensor &tensor : model.compiler().tensors()) {
-    const int64_t count = tensor.state.role == ir::Role::Parameter ? ir::elementCount(tensor.state.view) : 0;
-    report.parameterCount += count;
-    report.parameterBytes += count * static_cast<int64_t>(c10::elementSize(tensor.state.originalType));
-  }
-  for (const auto &[role, size] : summary.atPeak)
-    report.categories[categoryOf(role)] += size.count;
-  return report;
 }
 
 std::vector<SweepPoint> sweepOf(const api::Compiled &plan, int points) {
@@ -150,25 +85,35 @@ torch::jit::Module Model::staticModule() && {
 }
 
 Report Model::report() const {
-  return guarded([&] { return reportOn(alive(impl)); });
+  return guarded([&] { return alive(impl).report(); });
 }
 
-std::string Model::ir() const { return ir::print(alive(impl).examplePlan().planned); }
+std::string Model::ir() const {
+  return guarded([&] { return ir::print(alive(impl).plans().examplePlan().planned); });
+}
 
-std::string Model::logicalIr() const { return ir::print(alive(impl).examplePlan().captured.graph); }
+std::string Model::logicalIr() const {
+  return guarded([&] { return ir::print(alive(impl).plans().examplePlan().captured.graph); });
+}
 
 std::string Model::storedPlan() const {
-  const api::Compiled &plan = alive(impl).examplePlan();
+  if (alive(impl).isPaged())
+    return api::storePlan({}, {}, impl->settings());
+  const api::Compiled &plan = impl->plans().examplePlan();
   return api::storePlan(plan.captured.graph, plan.planned, impl->settings());
 }
 
 std::vector<SweepPoint> Model::sweep(int points) const {
-  return guarded([&] { return sweepOf(alive(impl).examplePlan(), points); });
+  return guarded([&] { return sweepOf(alive(impl).plans().examplePlan(), points); });
 }
 
-void Model::traceNextStep() { alive(impl).traceNextStep(); }
+void Model::traceNextStep() {
+  guarded([&] { alive(impl).plans().traceNextStep(); });
+}
 
-std::string Model::timeline() const { return alive(impl).timeline(); }
+std::string Model::timeline() const {
+  return guarded([&] { return alive(impl).plans().timeline(); });
+}
 
 Model optimize(const torch::jit::Module &module, const Inputs &example, const Options &options) {
   return guarded([&] {

@@ -1,12 +1,8 @@
 /// \file
-/// What stands behind a `Model`: its state, its plans, and the order in which they may run.
+/// What stands behind a `Model`: its state, and the engine that runs it.
 #pragma once
 
-#include "api/Compiler.h"
-#include "runtime/Executor.h"
-#include "runtime/UpdateControl.h"
-
-#include <list>
+#include "api/PlannedEngine.h"
 
 namespace memopt {
 
@@ -26,47 +22,32 @@ public:
   runtime::UpdateControl &updateControl() { return *control; }
 
   /// The attributes that forward has assigned to, pickled; empty if there are none.
-  std::string changedAttributes();
+  std::string changedAttributes() const { return planner.source().pickleAssignments(); }
   void restoreAttributes(const std::string &pickled);
 
-  const api::Compiled &examplePlan() const { return plans.front().compiled; }
+  bool isPaged() const { return !pagedBecause.empty(); }
+
+  /// Throws `Failure` for a paged model, which has none.
+  api::PlannedEngine &plans() const;
+
+  Report report() const;
   const api::Compiler &compiler() const { return planner; }
   const Options &settings() const { return options; }
   const runtime::Device &device() const { return store.device(); }
-  Bytes peak() const { return highest; }
-
-  void traceNextStep() { tracing = true; }
-  std::string timeline() const;
 
 private:
-  struct Plan {
-    std::string key;
-    api::Compiled compiled;
-    std::vector<int32_t> updated; ///< The parameters that get a gradient, by rule.
-    bool defers = false;          ///< Some updates wait for the next run.
-    int64_t lastUse = 0;
-    std::unique_ptr<runtime::Executor> executor;
-  };
-
-  Plan &planFor(const Inputs &inputs, api::Purpose purpose);
-  void activate(Plan &plan);
-  void run(Plan &plan, const Inputs &inputs, runtime::Parts parts);
-  void writeControls(const Plan &plan) const;
-  void flush();
-  c10::IValue readResult(const Plan &plan) const;
+  /// Runs `work`, and again in paged mode if the model turns out not to be replayable.
+  void withEngine(const Inputs &inputs, api::Purpose purpose, llvm::function_ref<void()> work);
+  void startPaging(const std::string &reason, const Inputs &inputs, api::Purpose purpose);
+  api::EngineParts parts() { return {store, options, planner, control}; }
 
   runtime::Store store;
   Options options;
   api::Compiler planner;
   size_t exampleSize;
-  std::list<Plan> plans; ///< The example's is first, and is never evicted.
   std::optional<runtime::UpdateControl> control;
-  Plan *pending = nullptr;          ///< The plan whose deferred updates have not run yet.
-  std::vector<int32_t> accumulated; ///< The parameters whose gradients are being accumulated.
-  int64_t uses = 0;
-  Bytes highest;
-  bool tracing = false;
-  std::string measuredTimeline;
+  std::unique_ptr<api::Engine> engine;
+  std::string pagedBecause;
 };
 
 } // namespace memopt

@@ -193,6 +193,7 @@ private:
       std::vector<Assignment> others;
       std::vector<std::pair<at::Tensor, at::Tensor>> copies;
       for (const Change &change : changes) {
+        refuseNewAlias(change, changes);
         if (replacesBuffer(change))
           copies.emplace_back(change.old.toTensor(), change.now.toTensor().clone());
         else
@@ -204,6 +205,22 @@ private:
     }
 
   private:
+    /// An assigned tensor is kept by value, so it must not go on sharing memory with one of the model's.
+    void refuseNewAlias(const Change &change, const std::vector<Change> &changes) const {
+      for (const at::Tensor &assigned : runtime::tensorsIn(change.now)) {
+        const auto staysShared = [&](const at::Tensor &own) {
+          const auto replaces = [&](const Change &other) {
+            return other.old.isTensor() && other.old.toTensor().is_same(own);
+          };
+          return assigned.defined() && assigned.is_alias_of(own) && llvm::none_of(changes, replaces);
+        };
+        if (llvm::any_of(standIns, staysShared))
+          throw Failure("forward makes the attribute " + change.name +
+                            " share memory with a parameter or buffer",
+                        "assign a clone() of it");
+      }
+    }
+
     /// Whether copying the new tensor into the old one leaves the same state as the assignment.
     bool replacesBuffer(const Change &change) const {
       if (!change.old.isTensor() || !change.now.isTensor())

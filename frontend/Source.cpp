@@ -4,6 +4,7 @@
 #include "support/Failure.h"
 
 #include <ATen/core/ivalue.h>
+#include <llvm/ADT/ArrayRef.h>
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/ScopeExit.h>
 #include <torch/csrc/jit/api/module.h>

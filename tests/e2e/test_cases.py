@@ -1,11 +1,12 @@
-"""Each trait that tends to break memory optimizers either trains as eager does or is refused."""
-
-import re
+"""Each trait that tends to break memory optimizers trains as eager does, and from a plan where it can."""
 
 import pytest
 from catalog import CORE, case
 from check import check
-from tool import AMPLE, FAILED, MEM_OPT, on_cpu
+from comparison import trains_as_eager
+from eager import Settings
+from make_cases import CASES
+from tool import MEM_OPT
 
 OTHERS = [
     "attention",
@@ -14,6 +15,7 @@ OTHERS = [
     "dict_output",
     "gpt2_plain",
     "inplace_views",
+    "int_attribute",
     "int_bool_buffers",
     "lstm",
     "mixed_dtypes",
@@ -26,19 +28,18 @@ OTHERS = [
     "varying_length",
 ]
 
-# With what the message must say.
-REFUSED = {
-    "batchnorm_modes": "depend|value",
-    "data_branch": "depend|value",
-    "item_scalar": "depend|value",
-    "moe_routing": "depend|value",
-    "int_attribute": "attribute",
+# With the operator that depends on values.
+PAGED = {
+    "batchnorm_modes": "aten._local_scalar_dense",
+    "data_branch": "aten._local_scalar_dense",
+    "item_scalar": "aten._local_scalar_dense",
+    "moe_routing": "aten.nonzero",
 }
 
 
 def require_check_passes(name, flags):
     try:
-        check(str(MEM_OPT), case(name).path.parent, name, flags.split())
+        return check(str(MEM_OPT), case(name).path.parent, name, flags.split())
     except AssertionError as error:
         raise pytest.fail.Exception(f"{name} {flags}: {str(error)[:1000]}", pytrace=False) from None
 
@@ -46,18 +47,25 @@ def require_check_passes(name, flags):
 @pytest.mark.parametrize("flags", ["--solver async", "--solver sync", "--recompute always"])
 @pytest.mark.parametrize("name", CORE)
 def test_core_case_trains_as_eager_does(name, flags):
-    require_check_passes(name, flags)
+    assert require_check_passes(name, flags).startswith("planned")
 
 
 @pytest.mark.parametrize("flags", ["--recompute auto", "--recompute always"])
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_case_trains_as_eager_does(name, flags):
-    require_check_passes(name, flags)
+    assert require_check_passes(name, flags).startswith("planned")
 
 
-@pytest.mark.parametrize("name", REFUSED)
-def test_case_that_cannot_be_replayed_is_refused(name, tmp_path):
-    saved = tmp_path / "trained.pt"
-    message = on_cpu("train", case(name), AMPLE, "--steps", 4, "--save", saved).refused(FAILED)
-    assert re.search(REFUSED[name], message.replace(name, ""))
-    assert not saved.exists()
+@pytest.mark.parametrize("name", PAGED)
+def test_value_dependent_case_trains_as_eager_does(name):
+    assert require_check_passes(name, "").startswith("paged")
+
+
+def test_every_case_is_listed():
+    assert {*CORE, *OTHERS, *PAGED} >= set(CASES)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_case_trains_as_eager_does_on_the_gpu(name):
+    assert trains_as_eager(case(name), Settings("cuda")).run.json["mode"] == "planned"

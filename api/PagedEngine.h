@@ -1,0 +1,48 @@
+/// \file
+/// Runs a model eagerly, with its tensors paged through the arena. For models that cannot be planned.
+#pragma once
+
+#include "api/Engine.h"
+#include "frontend/PagedRun.h"
+#include "runtime/paged/PagedState.h"
+
+namespace memopt::api {
+
+class PagedEngine final : public Engine {
+public:
+  /// The store has its layout. `spillLimit` bounds the host memory for activations.
+  PagedEngine(const EngineParts &parts, std::optional<Bytes> spillLimit);
+  ~PagedEngine() override;
+
+  /// Runs a batch and undoes it, to learn the order of its calls and what they need. Throws `BudgetError`.
+  void rehearse(const Inputs &inputs, Purpose purpose);
+
+  BatchResult train(const Inputs &inputs) override;
+  c10::IValue evaluate(const Inputs &inputs, Purpose purpose) override;
+  void settle() override { state.settle(); }
+  Report report() const override;
+
+private:
+  struct Outcome {
+    c10::IValue result; ///< On the host. In training, the loss.
+    std::vector<frontend::Assignment> assignments;
+  };
+
+  Outcome runBatch(const Inputs &inputs, Purpose purpose);
+  void checkWrite(const runtime::Page &page) const;
+  void refuseReplacedData(const std::vector<at::Tensor> &leaves) const;
+  void finishStep(Purpose purpose);
+
+  runtime::Pager pager;
+  runtime::PagedState state;
+  frontend::PagedRun run;
+  std::vector<at::Tensor> tensors;
+  std::vector<std::pair<runtime::PagePtr, ir::Operand>> homes; ///< Where each of `tensors` belongs.
+  std::unique_ptr<frontend::Binding> binding;
+  std::map<Purpose, runtime::AccessOrder> orders;
+  runtime::Pager::Statistics lastStep;
+  Seconds rehearsalTime{0};
+  bool warnedOfHostUse = false;
+};
+
+} // namespace memopt::api

@@ -1,0 +1,205 @@
+#include "frontend/PagedRun.h"
+
+#include "frontend/Overlap.h"
+#include "frontend/Schemas.h"
+#include "runtime/Tensors.h"
+#include "support/Failure.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <llvm/ADT/Hashing.h>
+#include <llvm/ADT/STLExtras.h>
+
+namespace memopt::frontend {
+namespace {
+
+using runtime::PagePtr;
+using runtime::Pager;
+using runtime::Stack;
+
+/// About as fast as memory, which is many times faster than a copy to the host and back.
+bool isCheap(const c10::OperatorHandle &op) {
+  const std::string &name = op.schema().name();
+  return op.hasTag(at::Tag::pointwise) || name == "aten::_to_copy" || name == "aten::native_layer_norm" ||
+         name == "aten::cat";
+}
+
+bool mayAllocate(const c10::OperatorHandle &op, c10::Device device) {
+  const std::string &name = op.schema().name();
+  return isComposite(op, device) || name.starts_with("aten::resize_") || name == "aten::set_";
+}
+
+void callKernel(const c10::OperatorHandle &op, Stack &stack) {
+  const runtime::PlainDispatch plain;
+  op.callBoxed(stack);
+}
+
+} // namespace
+
+void PagedRun::beginStep(runtime::AccessOrder &order) {
+  occurrences.clear();
+  phase = ir::Phase::Forward;
+  module.clear();
+  pager.beginStep(order);
+}
+
+runtime::AccessOrder::Key PagedRun::nextKey(llvm::StringRef what) {
+  const runtime::AccessOrder::Key kind = llvm::hash_combine(phase, module, what);
+  return llvm::hash_combine(kind, occurrences[kind]++);
+}
+
+at::Tensor PagedRun::addHostTensor(const at::Tensor &value, ir::Role role) {
+  if (!value.defined())
+    return value;
+  const runtime::PlainDispatch plain;
+  const ir::Operand view = runtime::denseViewOf(value);
+  const PagePtr page = pager.addHostData(runtime::extent(view), role, nextKey("host data"));
+  runtime::copyInto(runtime::tensorAt(page->host, view, c10::kCPU), value);
+  return runtime::tensorOn(pager.makeStorage(page), view);
+}
+
+Stack PagedRun::addInputs(const Stack &inputs) {
+  const std::vector<at::Tensor> tensors = runtime::tensorsIn(inputs);
+  const std::vector<std::optional<Overlap>> overlaps = findOverlaps(tensors);
+  const auto sharedView = [&](size_t index) {
+    ir::Operand view = runtime::viewOf(tensors[index]);
+    view.offset = overlaps[index]->offset.count / ir::elementSize(view.dtype);
+    return view;
+  };
+  std::map<size_t, Bytes> sizes;
+  for (size_t index = 0; index < tensors.size(); ++index)
+    if (overlaps[index])
+      sizes[overlaps[index]->first] =
+          std::max(sizes[overlaps[index]->first], runtime::extent(sharedView(index)));
+  std::map<size_t, c10::Storage> shared;
+  for (const auto &[first, size] : sizes)
+    shared[first] = pager.makeStorage(pager.addHostData(size, ir::Role::Input, nextKey("host data")));
+
+  const runtime::PlainDispatch plain;
+  size_t next = 0;
+  const auto add = [&](const at::Tensor &value) {
+    const size_t index = next++;
+    if (!overlaps[index])
+      return addHostTensor(value, ir::Role::Input);
+    at::Tensor input = runtime::tensorOn(shared[overlaps[index]->first], sharedView(index));
+    runtime::copyInto(runtime::tensorAt(Pager::pageOf(input)->host, sharedView(index), c10::kCPU), value);
+    return input;
+  };
+  Stack added;
+  for (const c10::IValue &input : inputs)
+    added.push_back(runtime::mapTensors(input, add));
+  return added;
+}
+
+at::Tensor PagedRun::read(const at::Tensor &tensor) {
+  const runtime::PlainDispatch plain;
+  const PagePtr page = Pager::pageOf(tensor);
+  if (!page)
+    return tensor.defined() ? tensor.detach().to(c10::kCPU, tensor.scalar_type(), false, /*copy=*/true)
+                            : tensor;
+  if (!page->hasData())
+    Pager::Call(pager, nextKey("read")).use(page, ir::Access::Read);
+  pager.writeBack(*page);
+  pager.synchronize();
+  const at::Tensor onHost = runtime::tensorAt(page->host, runtime::viewOf(tensor), c10::kCPU);
+  onHost._set_conj(tensor.is_conj());
+  onHost._set_neg(tensor.is_neg());
+  return onHost.clone();
+}
+
+void PagedRun::dispatch(const c10::OperatorHandle &op, Stack &stack) {
+  // cuDNN keeps its dropout state for the life of the process, like a handle.
+  if ((onlyMovesMetadata(op) && !mayAllocate(op, device())) ||
+      op.schema().name() == "aten::_cudnn_init_dropout_state")
+    return callKernel(op, stack);
+  runPaged(op, stack);
+  noteSize(runtime::nameOf(op));
+}
+
+void PagedRun::noteSize(const std::string &op) {
+  if (pager.statistics().largestCall <= largestCall)
+    return;
+  largestCall = pager.statistics().largestCall;
+  largestOp = op;
+  largestModule = module;
+}
+
+void PagedRun::runPaged(const c10::OperatorHandle &op, Stack &stack) {
+  const c10::FunctionSchema &schema = op.schema();
+  const Stack arguments = torch::jit::last(stack, schema.arguments().size()).vec();
+  Pager::Call call(pager, nextKey(schema.name()));
+  for (size_t index = 0; index < arguments.size(); ++index) {
+    for (const at::Tensor &tensor : runtime::tensorsIn(arguments[index])) {
+      const PagePtr page = Pager::pageOf(tensor);
+      if (!page)
+        continue;
+      const bool writes = accessOf(schema, arguments, index) != ir::Access::Read;
+      if (writes && page->home)
+        beforeStateWrite(*page);
+      call.use(page, writes ? ir::Access::Write : ir::Access::Read);
+    }
+  }
+  std::optional<runtime::Recipe> recipe = recipeFor(op, arguments);
+  call.run([&] { callKernel(op, stack); });
+
+  // An argument has new memory too if the kernel resized it.
+  std::vector<at::Tensor> tensors = runtime::tensorsIn(torch::jit::last(stack, schema.returns().size()));
+  llvm::append_range(tensors, runtime::tensorsIn(arguments));
+  for (const at::Tensor &tensor : tensors) {
+    if (tensor.defined() && tensor.layout() != c10::kStrided)
+      throw Failure(runtime::nameOf(op) + " works on a sparse tensor, which is not supported",
+                    "use dense tensors");
+    const ir::Role role = phase == ir::Phase::Forward ? ir::Role::Activation : ir::Role::Temporary;
+    const PagePtr page = tensor.defined() ? call.adopt(tensor.storage(), role) : nullptr;
+    if (page && &tensor == &tensors.front())
+      page->recipe = std::move(recipe);
+  }
+}
+
+/// A recipe for the call's first result.
+std::optional<runtime::Recipe> PagedRun::recipeFor(const c10::OperatorHandle &op,
+                                                   const Stack &arguments) const {
+  if (!recomputes || phase != ir::Phase::Forward || !c10::GradMode::is_enabled() || !isCheap(op) ||
+      op.schema().is_mutable() || drawsNumbers(op, arguments))
+    return std::nullopt;
+  // The recipe holds pages, not tensors, so that the model can still let go of them.
+  runtime::Recipe recipe;
+  std::vector<std::optional<ir::Operand>> views;
+  bool possible = true;
+  const auto detach = [&](const at::Tensor &tensor) -> at::Tensor {
+    const PagePtr page = Pager::pageOf(tensor);
+    views.push_back(page ? std::optional(runtime::viewOf(tensor)) : std::nullopt);
+    if (!page) {
+      // Nothing else can change the value of a wrapped number.
+      const bool isNumber = tensor.defined() && tensor.dim() == 0 && tensor.is_cpu();
+      possible &= isNumber || !tensor.defined();
+      const runtime::PlainDispatch plain;
+      return isNumber && !tensor.unsafeGetTensorImpl()->is_wrapped_number() ? tensor.clone() : tensor;
+    }
+    possible &= !tensor.is_conj() && !tensor.is_neg();
+    recipe.inputs.push_back({page, page->version});
+    recipe.depth = std::max(recipe.depth, page->recipe ? page->recipe->depth + 1 : 1);
+    return {};
+  };
+  Stack rest;
+  for (const c10::IValue &argument : arguments)
+    rest.push_back(runtime::mapTensors(argument, detach));
+  if (!possible || recipe.depth > Pager::kDeepestRecipe)
+    return std::nullopt;
+
+  recipe.run = [op, rest = std::move(rest), views = std::move(views),
+                where = device()](llvm::ArrayRef<std::byte *> addresses) {
+    auto view = views.begin();
+    const auto *address = addresses.begin();
+    Stack stack;
+    for (const c10::IValue &argument : rest)
+      stack.push_back(runtime::mapTensors(argument, [&](const at::Tensor &kept) {
+        const std::optional<ir::Operand> &paged = *view++;
+        return paged ? runtime::tensorAt(*address++, *paged, where) : kept;
+      }));
+    callKernel(op, stack);
+    return stack.front().toTensor().storage();
+  };
+  return recipe;
+}
+
+} // namespace memopt::frontend

@@ -1,0 +1,53 @@
+/// \file
+/// Runs each intercepted call at once, with its tensors paged through the arena.
+#pragma once
+
+#include "frontend/Interceptor.h"
+#include "runtime/paged/Pager.h"
+
+namespace memopt::frontend {
+
+class PagedRun final : public Interceptor {
+public:
+  PagedRun(runtime::Pager &pager, c10::Device device, bool exact, bool recomputes)
+      : Interceptor(device, exact), pager(pager), recomputes(recomputes) {}
+
+  /// `order` must stay until the next step begins.
+  void beginStep(runtime::AccessOrder &order);
+
+  /// Only before the step's first call, when no lane uses the spill pool.
+  at::Tensor addConstant(const at::Tensor &value) override {
+    return addHostTensor(value, ir::Role::Constant);
+  }
+  /// The same for a batch. Inputs that overlap go on doing so.
+  runtime::Stack addInputs(const runtime::Stack &inputs);
+
+  /// A key for the next call named `what` in the present module, which is the same in every step.
+  runtime::AccessOrder::Key nextKey(llvm::StringRef what);
+
+  /// A host copy of a paged tensor. Waits for the device.
+  at::Tensor read(const at::Tensor &tensor);
+
+  /// Hears of each write to a page of state, before it happens.
+  std::function<void(runtime::Page &)> beforeStateWrite;
+
+  /// Blames `op`, which has just run, if the pager's largest call has grown.
+  void noteSize(const std::string &op);
+
+  /// The call that has needed the most memory so far, and its module.
+  std::string largestOp, largestModule;
+
+private:
+  void dispatch(const c10::OperatorHandle &op, runtime::Stack &stack) override;
+  at::Tensor addHostTensor(const at::Tensor &value, ir::Role role);
+  void runPaged(const c10::OperatorHandle &op, runtime::Stack &stack);
+  std::optional<runtime::Recipe> recipeFor(const c10::OperatorHandle &op,
+                                           const runtime::Stack &arguments) const;
+
+  runtime::Pager &pager;
+  bool recomputes;
+  std::unordered_map<runtime::AccessOrder::Key, int> occurrences;
+  Bytes largestCall;
+};
+
+} // namespace memopt::frontend

@@ -1,0 +1,121 @@
+#include "runtime/paged/Pager.h"
+
+#include <llvm/ADT/Hashing.h>
+#include <llvm/ADT/STLExtras.h>
+
+namespace memopt::runtime {
+
+/// Makes each allocation of a kernel a pinned page.
+class Pager::Call::Scope final : public AllocationScope {
+public:
+  explicit Scope(Call &call) : AllocationScope(call.pager.device.where()), call(call) {}
+
+  void *allocate(Bytes size) override {
+    PagePtr page = call.pager.makePage(size, ir::Role::Temporary, 0);
+    call.pin(page);
+    std::byte *address = call.pager.makeUsable(*page, ir::Access::Define);
+    call.allocations[address] = std::move(page);
+    return address;
+  }
+
+  bool release(void *address) override {
+    const PagePtr page = call.takeAllocation(address);
+    if (!page)
+      return false;
+    (page->offset ? page->onDevice : page->onHost).set(Lane::Compute, call.pager.lanes.signal(Lane::Compute));
+    std::erase(call.pinned, page);
+    call.unpin(*page);
+    return true;
+  }
+
+private:
+  Call &call;
+};
+
+Pager::Call::Call(Pager &pager, AccessOrder::Key key) : pager(pager), key(key) {
+  ++pager.calls;
+  pager.order->enterCall(key);
+  if (pager.tightCalls.contains(key))
+    pager.evictAll();
+  else
+    pager.lookAhead();
+}
+
+Pager::Call::~Call() {
+  std::shared_ptr<Signal> done;
+  try {
+    done = pager.lanes.signal(Lane::Compute);
+  } catch (const std::exception &) { // The device is lost, which its next use reports.
+  }
+  for (const PagePtr &page : pinned) {
+    (page->offset ? page->onDevice : page->onHost).set(Lane::Compute, done);
+    if (key && !page->offset && page->size > Bytes{})
+      pager.tightCalls.insert(*key);
+    // What a kernel neither frees nor returns belongs to a library, which remembers the address.
+    const auto isPage = [&](const auto &allocation) { return allocation.second == page; };
+    if (std::uncaught_exceptions() == 0 && llvm::any_of(allocations, isPage))
+      pager.keptByLibraries.push_back(page);
+    else
+      unpin(*page);
+  }
+}
+
+void Pager::Call::pin(const PagePtr &page) {
+  if (llvm::is_contained(pinned, page))
+    return;
+  pinned.push_back(page);
+  ++page->pins;
+  page->lastUse = pager.calls;
+  pinnedBytes += aligned(page->size);
+  if (key)
+    pager.stats.largestCall = std::max(pager.stats.largestCall, pinnedBytes);
+}
+
+void Pager::Call::unpin(Page &page) {
+  if (--page.pins == 0)
+    page.usedFromHost = false;
+  pinnedBytes -= aligned(page.size);
+  pager.settle(page);
+}
+
+std::byte *Pager::Call::use(const PagePtr &page, ir::Access access) {
+  const bool again = llvm::is_contained(pinned, page);
+  if (access != ir::Access::Read)
+    pager.prepareForWrite(*page);
+  pin(page);
+  if (key && !again) {
+    pager.order->notePage(page->key);
+    page->nextUse = pager.order->nextUse(page->key);
+  }
+  std::byte *address = pager.makeUsable(*page, access);
+  if (access != ir::Access::Read) {
+    ++page->version;
+    page->recipe.reset();
+  }
+  return address;
+}
+
+void Pager::Call::run(llvm::function_ref<void()> kernel) {
+  const Scope scope(*this);
+  kernel();
+}
+
+PagePtr Pager::Call::takeAllocation(const void *address) {
+  auto found = allocations.extract(address);
+  return found ? std::move(found.mapped()) : nullptr;
+}
+
+PagePtr Pager::Call::adopt(const c10::Storage &storage, ir::Role role) {
+  void *address = storage.data_ptr().get();
+  PagePtr page = takeAllocation(address);
+  if (!page)
+    return nullptr;
+  page->role = role;
+  page->key = llvm::hash_combine(*key, adopted++);
+  page->nextUse = pager.order->nextUse(page->key);
+  pager.byKey[page->key] = page.get();
+  pager.attach(*storage.unsafeGetStorageImpl(), page, static_cast<std::byte *>(address));
+  return page;
+}
+
+} // namespace memopt::runtime

@@ -1,0 +1,243 @@
+#include "runtime/paged/PagedState.h"
+
+#include "runtime/Tensors.h"
+
+#include <llvm/ADT/Hashing.h>
+#include <llvm/ADT/STLExtras.h>
+
+#include <cstring>
+
+namespace memopt::runtime {
+namespace {
+
+using ir::Access;
+using ir::Role;
+
+int64_t gradientSize(WeightFormat format, bool accumulates) {
+  return accumulates ? elementSizes(format).wideGradient : elementSizes(format).weight;
+}
+
+Bytes gradientsOf(const passes::Chunk &chunk, bool accumulates) {
+  if (!chunk.format)
+    return {};
+  return {chunk.gradientSize.count / elementSizes(*chunk.format).weight *
+          gradientSize(*chunk.format, accumulates)};
+}
+
+template <class Value> Value *as(std::byte *address) { return reinterpret_cast<Value *>(address); }
+
+} // namespace
+
+Bytes PagedState::gradientBytes(const passes::ChunkLayout &layout, bool accumulates) {
+  Bytes total;
+  for (const passes::Chunk &chunk : layout.chunks)
+    total += gradientsOf(chunk, accumulates);
+  return total;
+}
+
+PagedState::PagedState(Store &store, Pager &pager, bool accumulates)
+    : store(store), pager(pager), accumulates(accumulates) {
+  int64_t partialTotal = 0;
+  for (const passes::Chunk &chunk : store.layout().chunks) {
+    ChunkPages &pages =
+        chunks.emplace_back(ChunkPages{&chunk, addPage({chunk.size, Role::Parameter, chunk.name})});
+    pages.storage = pager.makeStorage(pages.weights);
+    workingBytes += chunk.size + gradientsOf(chunk, accumulates);
+    for (const passes::ChunkMember &member : chunk.members) {
+      members[member.name] = {&pages, &member, partialTotal};
+      if (!member.pieces.empty())
+        partialTotal += partialCount(member.size.count / elementSizes(*chunk.format).weight);
+    }
+    if (chunk.format)
+      pages.gradients = addPage({gradientsOf(chunk, accumulates), Role::Gradient, chunk.name + ".grad"});
+    for (size_t slice = 0; slice < chunk.slices.size(); ++slice) {
+      pages.slices.push_back(addPage({chunk.slices[slice], Role::OptimizerState, chunk.sliceName(slice)}));
+      momentBytes += chunk.slices[slice];
+    }
+  }
+  controls = addScalars({2 * sizeof(Controls)});
+  partials = addScalars(Bytes{sizeof(double)} * partialTotal);
+  rules = addScalars(Bytes{2 * sizeof(Rule)} * store.layout().ruleCount);
+  verdict = addScalars({sizeof(Verdict)});
+}
+
+PagePtr PagedState::addPage(const ir::Buffer &buffer) {
+  const AccessOrder::Key key = llvm::hash_combine(buffer.role, buffer.name);
+  return all.emplace_back(pager.addState(store.hostCopy(buffer), buffer.size, buffer.role, key));
+}
+
+PagePtr PagedState::addScalars(Bytes size) {
+  const AccessOrder::Key key = llvm::hash_combine(Role::Input, all.size());
+  return all.emplace_back(pager.addState(store.device().allocateHost(size), size, Role::Input, key));
+}
+
+at::Tensor PagedState::tensorFor(const StateTensor &tensor) {
+  ir::Operand view = tensor.view;
+  const auto found = members.find(tensor.name);
+  if (found == members.end())
+    return tensorOn(pager.makeStorage(addPage({extent(view), tensor.role, tensor.name})), view);
+  view.offset += found->second.member->offset.count / ir::elementSize(view.dtype);
+  return tensorOn(found->second.pages->storage, view);
+}
+
+bool PagedState::holdsRoundedCopy(const Page &page) const {
+  return llvm::any_of(members, [&](const auto &entry) {
+    const StateTensor &tensor = store.tensor(Role::Parameter, entry.first);
+    return entry.second.pages->weights.get() == &page && scalarType(tensor.view.dtype) != tensor.originalType;
+  });
+}
+
+void PagedState::beginBatch(const UpdateControl &control) {
+  // A parameter may get its first gradient in any batch of an update, so there are controls for both cases.
+  pager.forgetDeviceCopy(*controls);
+  for (int first = 0; first < 2; ++first) {
+    as<Controls>(controls->host)[first] = control.controls();
+    as<Controls>(controls->host)[first].firstBatch = first;
+  }
+  for (ChunkPages &pages : chunks)
+    pages.collected = 0;
+  if (!control.isFirstBatch())
+    return;
+  pager.forgetDeviceCopy(*partials);
+  std::memset(partials->host, 0, partials->size.count);
+  for (auto &[name, member] : members)
+    member.hasGradient = false;
+  // The last update's gradients are of no use, so nothing should fetch or save them.
+  for (ChunkPages &pages : chunks) {
+    if (pages.gradients) {
+      pager.forgetDeviceCopy(*pages.gradients);
+      pages.gradients->hostIsCurrent = false;
+    }
+  }
+}
+
+void PagedState::collect(const std::string &name, const at::Tensor &gradient, AccessOrder::Key key) {
+  Member &member = members.at(name);
+  ChunkPages &pages = *member.pages;
+  const WeightFormat format = *pages.chunk->format;
+  const int64_t weightSize = elementSizes(format).weight;
+  const bool first = !std::exchange(member.hasGradient, true);
+  {
+    Pager::Call call(pager, key);
+    std::byte *source =
+        call.use(Pager::pageOf(gradient), Access::Read) + gradient.storage_offset() * weightSize;
+    std::byte *target =
+        call.use(pages.gradients, pages.gradients->hasData() ? Access::Write : Access::Define);
+    store.device().launch(optimizer::Collect{
+        format, accumulates, gradient.numel(), source,
+        target + member.member->gradientOffset.count / weightSize * gradientSize(format, accumulates),
+        as<double>(call.use(partials, Access::Write)) + member.firstPartial,
+        as<Controls>(call.use(controls, Access::Read)) + int{first}});
+  }
+  if (++pages.collected == pages.chunk->members.size() && !pages.updatesOnDevice)
+    pager.writeBack(*pages.gradients);
+}
+
+Verdict PagedState::finish() {
+  {
+    Pager::Call call(pager, verdict->key);
+    store.device().launch(optimizer::Finish{partials->size.count / static_cast<int64_t>(sizeof(double)),
+                                            as<double>(call.use(partials, Access::Read)),
+                                            as<Controls>(call.use(controls, Access::Read)),
+                                            as<Verdict>(call.use(verdict, Access::Define))});
+  }
+  pager.writeBack(*verdict);
+  pager.synchronize();
+  return *as<Verdict>(verdict->host);
+}
+
+optimizer::Update
+PagedState::pieceOf(const Member &member, const passes::Piece &piece,
+                    llvm::function_ref<std::byte *(const PagePtr &, Access)> address) const {
+  const ChunkPages &pages = *member.pages;
+  const WeightFormat format = *pages.chunk->format;
+  const ElementSizes sizes = elementSizes(format);
+  const int64_t first = member.member->offset.count / sizes.weight + piece.first;
+  const int64_t firstGradient = member.member->gradientOffset.count / sizes.weight + piece.first;
+  std::byte *state = address(pages.slices[piece.slice], Access::Write);
+  return {format,
+          accumulates,
+          piece.count,
+          address(pages.weights, Access::Write) + first * sizes.weight,
+          address(pages.gradients, Access::Read) + firstGradient * gradientSize(format, accumulates),
+          state + piece.firstMoment.count,
+          state + piece.secondMoment.count,
+          sizes.master > 0 ? state + piece.master.count : nullptr,
+          as<Rule>(address(rules, Access::Read)) + 2 * member.member->rule,
+          as<Verdict>(address(verdict, Access::Read))};
+}
+
+void PagedState::updateOnHost(ChunkPages &pages) {
+  std::vector<Page *> used{pages.weights.get(), pages.gradients.get()};
+  for (const PagePtr &slice : pages.slices)
+    used.push_back(slice.get());
+  for (Page *page : used) {
+    pager.writeBack(*page);
+    pager.forgetDeviceCopy(*page);
+  }
+  ++pages.weights->version;
+  std::vector<optimizer::Update> work;
+  for (const passes::ChunkMember &member : pages.chunk->members)
+    if (const Member &state = members.at(member.name); state.hasGradient)
+      for (const passes::Piece &piece : member.pieces)
+        work.push_back(pieceOf(state, piece, [](const PagePtr &page, Access) { return page->host; }));
+  // The next step may replace the verdict before an update that it does not wait for has run.
+  pager.runOnHost(used, [work = std::move(work), kept = *as<Verdict>(verdict->host)] {
+    for (optimizer::Update piece : work) {
+      piece.verdict = &kept;
+      optimizer::runOnHost(piece);
+    }
+  });
+}
+
+void PagedState::updateOnDevice(ChunkPages &pages) {
+  for (const passes::ChunkMember &member : pages.chunk->members) {
+    const Member &state = members.at(member.name);
+    for (const passes::Piece &piece : state.hasGradient ? member.pieces : std::vector<passes::Piece>{}) {
+      Pager::Call call(pager, llvm::hash_combine(member.name, piece.first));
+      store.device().launch(pieceOf(
+          state, piece, [&call](const PagePtr &page, Access access) { return call.use(page, access); }));
+    }
+  }
+}
+
+std::vector<int32_t> PagedState::update(const UpdateControl &control, const Verdict &result, Bytes spare) {
+  std::vector<int32_t> updated;
+  if (result.skip)
+    return updated;
+  pager.forgetDeviceCopy(*rules);
+  control.writeRules(as<Rule>(rules->host));
+  onDeviceBytes = {};
+  std::vector<ChunkPages *> onDevice;
+  for (ChunkPages &pages : chunks) {
+    const size_t before = updated.size();
+    for (const passes::ChunkMember &member : pages.chunk->members)
+      if (members.at(member.name).hasGradient)
+        updated.push_back(member.rule);
+    Bytes size;
+    for (Bytes slice : pages.chunk->slices)
+      size += slice;
+    pages.updatesOnDevice = onDeviceBytes + size <= spare;
+    if (pages.updatesOnDevice)
+      onDeviceBytes += size;
+    if (updated.size() > before && pages.updatesOnDevice)
+      onDevice.push_back(&pages);
+    else if (updated.size() > before)
+      updateOnHost(pages);
+  }
+  for (ChunkPages *pages : onDevice)
+    updateOnDevice(*pages);
+  return updated;
+}
+
+void PagedState::settle() {
+  for (const PagePtr &page : all) {
+    if (!page->offset)
+      continue;
+    pager.writeBack(*page);
+    pager.forgetDeviceCopy(*page);
+  }
+  pager.synchronize();
+}
+
+} // namespace memopt::runtime

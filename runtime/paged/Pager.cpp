@@ -1,0 +1,231 @@
+#include "runtime/paged/Pager.h"
+
+#include "runtime/Tensors.h"
+
+#include <c10/core/Allocator.h>
+
+#include <cstring>
+
+namespace memopt::runtime {
+namespace {
+
+/// Points a page's storage at its data, or at nothing, so that a stale read fails instead of misleading.
+void publish(const Page &page, std::byte *address) {
+  if (!page.storage)
+    return;
+  const c10::DataPtr &old = page.storage->data_ptr();
+  c10::DataPtr moved(address, old.get_context(), old.get_deleter(), old.device());
+  [[maybe_unused]] const void *sameContext = page.storage->set_data_ptr(std::move(moved)).release_context();
+}
+
+} // namespace
+
+Page::~Page() {
+  if (pager)
+    pager->forget(*this);
+}
+
+Pager::Pager(Device &device, std::byte *arena, Bytes arenaSize, std::optional<Bytes> spillLimit)
+    : device(device), arena(arena), arenaSize(arenaSize), lanes(device), free(arenaSize, lanes),
+      spill(device, aligned({std::clamp<int64_t>(arenaSize.count / 8, 1 << 20, 1 << 30)}), spillLimit) {}
+
+Pager::~Pager() {
+  device.drain();
+  for (Page *page : pages) {
+    publish(*page, nullptr);
+    page->pager = nullptr;
+  }
+}
+
+PagePtr Pager::makePage(Bytes size, ir::Role role, AccessOrder::Key key) {
+  auto page = std::make_shared<Page>(*this, size, role);
+  page->born = page->lastUse = calls;
+  page->key = key;
+  pages.insert(page.get());
+  if (key != 0)
+    byKey[key] = page.get();
+  return page;
+}
+
+PagePtr Pager::addState(Memory home, Bytes size, ir::Role role, AccessOrder::Key key) {
+  PagePtr page = makePage(size, role, key);
+  page->host = home.get();
+  page->home = std::move(home);
+  page->hostIsCurrent = true;
+  return page;
+}
+
+PagePtr Pager::addHostData(Bytes size, ir::Role role, AccessOrder::Key key) {
+  PagePtr page = makePage(size, role, key);
+  page->host = spill.take(std::max(size, kAlignment), page->onHost);
+  page->hostIsCurrent = true;
+  return page;
+}
+
+c10::Storage Pager::makeStorage(const PagePtr &page) {
+  c10::Storage storage = borrowStorage(nullptr, page->size, device.where());
+  attach(*storage.unsafeGetStorageImpl(), page, nullptr);
+  return storage;
+}
+
+void Pager::attach(c10::StorageImpl &storage, const PagePtr &page, std::byte *address) {
+  storage.set_data_ptr_noswap({address, new PagePtr(page), &storageDied, device.where()});
+  page->storage = &storage;
+  if (!page->home) {
+    stats.live += aligned(page->size);
+    stats.livePeak = std::max(stats.livePeak, stats.live);
+  }
+}
+
+void Pager::storageDied(void *context) {
+  const std::unique_ptr<PagePtr> owner(static_cast<PagePtr *>(context));
+  Page &page = **owner;
+  page.storage = nullptr;
+  if (page.home || !page.pager)
+    return;
+  page.dead = true;
+  page.pager->stats.live -= aligned(page.size);
+  page.pager->settle(page);
+}
+
+PagePtr Pager::pageOf(const at::TensorBase &tensor) {
+  if (!tensor.defined() || !tensor.has_storage())
+    return nullptr;
+  const PagePtr *page = tensor.storage().data_ptr().cast_context<PagePtr>(&storageDied);
+  return page ? *page : nullptr;
+}
+
+void Pager::beginStep(AccessOrder &stepOrder) {
+  order = &stepOrder;
+  order->beginStep();
+  prefetchedTo = 0;
+  underWay.clear();
+  stats.toDevice = stats.toHost = stats.offloaded = stats.recomputed = stats.usedFromHost = {};
+  for (Page *page : pages)
+    page->nextUse = order->nextUse(page->key);
+}
+
+void Pager::synchronize() {
+  lanes.synchronize();
+  free.coalesce();
+}
+
+bool Pager::placeInFreeRange(Page &page, Lane lane) {
+  page.offset = free.take(aligned(page.size), lane, page.onDevice);
+  if (!page.offset)
+    return false;
+  resident[*page.offset] = &page;
+  stats.peak = std::max(stats.peak, *page.offset + page.size);
+  return true;
+}
+
+void Pager::upload(Page &page) {
+  lanes.wait(Lane::ToDevice, page.onDevice);
+  lanes.wait(Lane::ToDevice, page.onHost);
+  device.copy(Lane::ToDevice, Direction::ToDevice, arena + page.offset->count, page.host, page.size);
+  const std::shared_ptr<Signal> done = lanes.signal(Lane::ToDevice);
+  page.onDevice.set(Lane::ToDevice, done);
+  page.onHost.set(Lane::ToDevice, done);
+  stats.toDevice += page.size;
+}
+
+void Pager::writeBack(Page &page) {
+  if (page.hostIsCurrent || !page.offset)
+    return;
+  if (!page.host)
+    page.host = spill.take(page.size, page.onHost);
+  lanes.wait(Lane::ToHost, page.onDevice);
+  lanes.wait(Lane::ToHost, page.onHost);
+  device.copy(Lane::ToHost, Direction::ToHost, page.host, arena + page.offset->count, page.size);
+  const std::shared_ptr<Signal> done = lanes.signal(Lane::ToHost);
+  page.onDevice.set(Lane::ToHost, done);
+  page.onHost.set(Lane::ToHost, done);
+  page.hostIsCurrent = true;
+  stats.toHost += page.size;
+  if (!page.home)
+    stats.offloaded += page.size;
+}
+
+/// The page must be pinned.
+std::byte *Pager::makeUsable(Page &page, ir::Access access) {
+  if (page.size == Bytes{})
+    return nullptr;
+  const bool writes = access != ir::Access::Read, needsData = access != ir::Access::Define;
+  if (needsData && !page.hasData())
+    rebuild(page);
+  if (!page.offset && !page.usedFromHost && place(page, needsData ? Lane::ToDevice : Lane::Compute) &&
+      needsData)
+    upload(page);
+
+  std::byte *address = nullptr;
+  if (page.offset) {
+    // A read need not wait for a copy that also reads.
+    lanes.wait(Lane::Compute, page.onDevice, writes ? std::nullopt : std::optional(Lane::ToHost));
+    page.hostIsCurrent &= !writes;
+    address = arena + page.offset->count;
+  } else {
+    if (!page.host)
+      page.host = spill.take(page.size, page.onHost);
+    lanes.wait(Lane::Compute, page.onHost);
+    page.hostIsCurrent = true;
+    page.usedFromHost = true;
+    stats.usedFromHost += page.size;
+    address = page.host;
+  }
+  publish(page, address);
+  return address;
+}
+
+void Pager::leaveDevice(Page &page) {
+  if (!page.offset)
+    return;
+  publish(page, nullptr);
+  if (device.wantsPoison()) {
+    lanes.wait(Lane::ToHost, page.onDevice);
+    device.enqueue(Lane::ToHost, [start = arena + page.offset->count, size = page.size] {
+      std::memset(start, 0xff, size.count);
+    });
+    page.onDevice.set(Lane::ToHost, lanes.signal(Lane::ToHost));
+  }
+  resident.erase(*page.offset);
+  free.give(*std::exchange(page.offset, std::nullopt), aligned(page.size), std::exchange(page.onDevice, {}));
+}
+
+void Pager::evict(Page &page) {
+  if (page.dead && page.holders == 0)
+    return discard(page);
+  if (!page.hostIsCurrent && !tryDrop(page))
+    writeBack(page);
+  leaveDevice(page);
+}
+
+void Pager::forgetDeviceCopy(Page &page) {
+  leaveDevice(page);
+  page.hostIsCurrent = true;
+}
+
+void Pager::discard(Page &page) {
+  leaveDevice(page);
+  if (page.host && !page.home)
+    spill.give(std::exchange(page.host, nullptr), std::exchange(page.onHost, {}));
+  page.hostIsCurrent = false;
+}
+
+void Pager::forget(Page &page) {
+  discard(page);
+  releaseInputs(page);
+  pages.erase(&page);
+  if (const auto found = byKey.find(page.key); found != byKey.end() && found->second == &page)
+    byKey.erase(found);
+}
+
+void Pager::runOnHost(llvm::ArrayRef<Page *> used, std::function<void()> work) {
+  for (const Page *page : used)
+    lanes.wait(Lane::Host, page->onHost);
+  device.enqueue(Lane::Host, std::move(work));
+  const std::shared_ptr<Signal> done = lanes.signal(Lane::Host);
+  for (Page *page : used)
+    page->onHost.set(Lane::Host, done);
+}
+
+} // namespace memopt::runtime
