@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 
 readonly sanitizer=$1 build=$2
 shift 2
-read -ra programs <<<"${TESTS:-api_tests fuzz_tests}"
+read -ra programs <<<"${TESTS:-api_tests fuzz_tests random_model_tests}"
 
 cmake -S . -B "$build" -G Ninja --log-level=WARNING -DMEMOPT_CUDA=OFF -DMEMOPT_SANITIZE="$sanitizer" "$@"
 cmake --build "$build" -j "${JOBS:-$(scripts/jobs.sh)}" --target "${programs[@]}"
@@ -24,6 +24,6 @@ launcher=(setarch -R)
 
 status=0
 for program in "${programs[@]}"; do
-  "${launcher[@]}" "$build/bin/$program" --gtest_brief=1 --gtest_filter='-*Cuda*' || status=1
+  "${launcher[@]}" "$build/bin/$program" --gtest_brief=1 --gtest_filter='-*Cuda*:*Gpu*' || status=1
 done
 exit $status

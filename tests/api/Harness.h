@@ -13,7 +13,10 @@
 #include <gmock/gmock.h>
 #include <torch/csrc/autograd/autograd.h>
 
+#include <unistd.h>
+
 #include <cmath>
+#include <filesystem>
 
 namespace memopt::test {
 
@@ -228,10 +231,22 @@ inline const std::vector<Target> kPlanned{{Backend::Cpu, Mode::Planned}, {Backen
 inline const std::vector<Target> kPlannedAndPaged{
     kPlanned[0], kPlanned[1], {Backend::Cpu, Mode::Paged}, {Backend::Cuda, Mode::Paged}};
 
+/// A path in a folder that lasts as long as this process.
+inline std::string scratchPath(const std::string &name) {
+  static const struct Folder {
+    Folder() { std::filesystem::create_directories(path); }
+    ~Folder() { std::filesystem::remove_all(path); }
+    std::filesystem::path path = testing::TempDir() + "memopt-api-" + std::to_string(::getpid());
+  } folder;
+  return folder.path / name;
+}
+
 class OnTarget : public testing::TestWithParam<Target> {
 protected:
   void SetUp() override {
     ::setenv("MEMOPT_STRESS", "1", /*overwrite=*/1);
+    // A calibration made under stress must not end up in the user's cache.
+    ::setenv("XDG_CACHE_HOME", scratchPath("cache").c_str(), /*overwrite=*/1);
     try {
       totalMemory(options.device);
     } catch (const Error &error) {

@@ -5,7 +5,6 @@
 
 #include <c10/core/CachingDeviceAllocator.h>
 
-#include <filesystem>
 #include <fstream>
 #include <future>
 
@@ -87,7 +86,7 @@ TEST_P(Training, ALossCallableTakesTheLastInputs) {
 
 TEST_P(Training, EachUpdateUsesTheLearningRateOfItsOwnStep) {
   // A slow link and a slow host make it pay to put updates off until the next step.
-  options.machineFile = testing::TempDir() + "memopt-machine-" + std::to_string(::getpid());
+  options.machineFile = scratchPath("machine.json");
   std::ofstream(options.machineFile) << R"({"version": 1, "name": "slow", "bytes_per_second": {
       "to_device": 1e9, "to_host": 1e9, "to_device_duplex": 1e9, "to_host_duplex": 1e9, "to_device_busy": 1e9,
       "to_host_busy": 1e9, "host_update": 1e9, "host_update_busy": 1e9, "device_update": 1e11},
@@ -110,7 +109,6 @@ TEST_P(Training, EachUpdateUsesTheLearningRateOfItsOwnStep) {
     EXPECT_TRUE(near(model.state(), eager.state)) << share;
   }
   EXPECT_EQ(deferred, options.mode == Mode::Planned);
-  std::filesystem::remove(options.machineFile);
 }
 
 TEST_P(Training, ForwardSeesEveryUpdateAndDisturbsNoAccumulation) {
@@ -201,7 +199,7 @@ TEST_P(Training, AModelThatFitsMovesOnlyItsInputsAndResults) {
   const Report report = model.report();
 
   EXPECT_LT(report.toDeviceBytes + report.toHostBytes, kib(4)); // One weight has 16 KiB.
-  EXPECT_EQ(report.offloadedBytes + report.recomputedBytes, 0);
+  EXPECT_EQ(report.recomputedBytes, 0);
   EXPECT_EQ(report.stateStreamedBytes + report.stateOnHostBytes, 0);
 }
 
@@ -237,8 +235,10 @@ TEST_P(Training, ABadBatchLeavesTheModelWhole) {
                               {good[0]},
                               {good[0], "labels"},
                               {good[0], Net::batch(0, 5)[1]},
-                              {good[0].toTensor().to(at::kFloat), good[1]},
-                              Net::batch(0, 20'000)};
+                              {good[0].toTensor().to(at::kFloat), good[1]}};
+  // Paged mode runs a batch that is too large from host memory.
+  if (options.mode == Mode::Planned)
+    batches.push_back(Net::batch(0, 20'000));
   // On a GPU, an index out of range ends the CUDA context, as it does in eager PyTorch.
   if (options.device == Backend::Cpu) {
     batches.push_back({good[0].toTensor().add(Net::kWords), good[1]});

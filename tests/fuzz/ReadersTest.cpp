@@ -11,8 +11,6 @@
 #include <llvm/Support/xxhash.h>
 #include <torch/csrc/jit/serialization/pickle.h>
 
-#include <unistd.h>
-
 #include <filesystem>
 #include <fstream>
 #include <random>
@@ -170,8 +168,6 @@ TEST_P(StoredPlanFuzz, AnEditedBodyWithTheRightChecksumNeverChangesTheResults) {
 
 class FileFuzz : public testing::Test {
 protected:
-  void TearDown() override { std::filesystem::remove(path); }
-
   /// `load` returns what it read from `path`. It may only fail with a short `Error`, and every element of
   /// what it returns must be readable.
   void fuzz(const std::string &bytes, int64_t trials, const std::function<Inputs()> &load) const {
@@ -214,7 +210,7 @@ protected:
     std::ofstream(path, std::ios::binary) << bytes;
   }
 
-  std::string path = testing::TempDir() + "memopt-fuzz-" + std::to_string(::getpid());
+  std::string path = scratchPath("damaged.pt");
   torch::jit::Module module = Net(1, 2).script();
 };
 
