@@ -222,6 +222,7 @@ INSTANTIATE_TEST_SUITE_P(On, HostMemory, testing::ValuesIn(kPlannedAndPaged),
                          testing::PrintToStringParamName());
 
 TEST_P(HostMemory, IsFlatOverTenThousandSteps) {
+  net = Net(0, 16);
   tighten(0.6);
   Model model = optimizeNet();
   const Inputs batch = Net::batch(0);
