@@ -1,0 +1,58 @@
+/// \file
+/// What only the C++ interface can do with checkpoints: save mid-update, or go on after a refusal.
+
+#include "tests/api/Harness.h"
+
+namespace memopt::test {
+namespace {
+
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+class Checkpoints : public OnTarget {
+protected:
+  void TearDown() override { std::filesystem::remove_all(folder); }
+
+  std::string folder = testing::TempDir() + "memopt-api-checkpoint-" + std::to_string(::getpid());
+};
+INSTANTIATE_TEST_SUITE_P(On, Checkpoints, testing::ValuesIn(kPlannedAndPaged),
+                         testing::PrintToStringParamName());
+
+TEST_P(Checkpoints, AModelGoesBackToOneButNotFromTheMiddleOfAnUpdate) {
+  options.accumulate = 2;
+  Model model = optimize(net.script(), Net::batch(0), options);
+  const auto update = [&] {
+    model.step(Net::batch(2));
+    model.step(Net::batch(3));
+  };
+  const auto refusal = ThrowsMessage<Error>(HasSubstr("in the middle of an accumulated step"));
+  model.step(Net::batch(0));
+  EXPECT_THAT([&] { model.saveCheckpoint(folder); }, refusal);
+  EXPECT_THAT([&] { model.loadCheckpoint(folder); }, refusal);
+  EXPECT_FALSE(hasCheckpoint(folder));
+  model.step(Net::batch(1));
+  model.saveCheckpoint(folder);
+  update();
+  const NamedTensors expected = model.state();
+  update();
+
+  model.loadCheckpoint(folder);
+
+  EXPECT_EQ(model.position().steps, 1);
+  EXPECT_EQ(model.position().batches, 2);
+  update();
+  EXPECT_TRUE(near(model.state(), expected, 0));
+}
+
+TEST_P(Checkpoints, OneOfAnotherModelChangesNothing) {
+  optimize(Net(/*layers=*/5, /*width=*/64, /*seed=*/9).script(), Net::batch(0), options)
+      .saveCheckpoint(folder);
+  Model model = optimize(net.script(), Net::batch(0), options);
+
+  EXPECT_THAT([&] { model.loadCheckpoint(folder); }, ThrowsMessage<Error>(HasSubstr("it has layer4.bias")));
+
+  EXPECT_TRUE(near(model.state(), net.tensors, 0));
+}
+
+} // namespace
+} // namespace memopt::test
