@@ -1,9 +1,11 @@
 #include "frontend/Capture.h"
 
+#include "frontend/Overlap.h"
 #include "frontend/Recorder.h"
 #include "runtime/Tensors.h"
 #include "support/Failure.h"
 
+#include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 #include <llvm/ADT/STLExtras.h>
 
@@ -12,23 +14,29 @@ namespace {
 
 using runtime::Stack;
 
+/// What must keep its gaps and overlaps. Dense copies take less memory, and only a write can tell them apart.
+struct AsGiven {
+  bool inputs = false;
+  std::vector<size_t> tensors;
+};
+
 class StepCapture {
 public:
   StepCapture(const std::vector<ModelTensor> &state, const StepOptions &options, Profiler &profiler)
       : state(state), options(options), recorder(profiler, options.exact) {}
 
-  Captured run(Source &source, const Stack &inputs) {
+  Captured run(Source &source, const Stack &inputs, const AsGiven &asGiven) {
     const c10::InferenceMode tracked(false);
     std::vector<at::Tensor> standIns;
-    for (const ModelTensor &tensor : state) {
-      const runtime::StateTensor &stored = tensor.state;
-      standIns.push_back(recorder.addBuffer(stored.role, stored.name, stored.view, stored.format));
-      standIns.back().set_requires_grad(stored.format.has_value());
+    for (const ModelTensor &tensor : state)
+      standIns.push_back(
+          recorder.addBuffer(tensor.state.role, tensor.state.name, tensor.state.view, tensor.state.format));
+    for (size_t index = 0; index < state.size(); ++index) {
+      if (llvm::is_contained(asGiven.tensors, index))
+        standIns[index] = copyWithStrides(standIns[index], state[index].lostStrides);
+      standIns[index].set_requires_grad(state[index].state.format.has_value());
     }
-    Stack arguments;
-    for (const c10::IValue &input : inputs)
-      arguments.push_back(
-          runtime::mapTensors(input, [this](const at::Tensor &tensor) { return addInput(tensor); }));
+    const Stack arguments = addInputs(inputs, asGiven.inputs);
 
     const std::unique_ptr<Binding> binding = source.bind(recorder, standIns);
     binding->run([&](Binding::Forward model, const std::vector<at::Tensor> &leaves) {
@@ -39,6 +47,8 @@ public:
       else
         captured.result =
             runtime::mapTensors(result, [this](const at::Tensor &tensor) { return addOutput(tensor); });
+      for (size_t index = 0; index < leaves.size(); ++index)
+        keepReplacedData(index, leaves[index]);
       captured.assignments = binding->finishAssignments();
       for (const Assignment &assignment : captured.assignments)
         if (!runtime::tensorsIn(assignment.value).empty())
@@ -46,25 +56,74 @@ public:
                                   assignment.name,
                               "keep that state in a buffer of a fixed shape");
     });
-    refuseUnfaithfulWrites();
+    recorder.refuseOutsideEffects();
+    refuseWritesToRoundedCopies();
+    noteWrittenCopies(inputs);
     captured.graph = std::move(recorder.graph);
     captured.constants = std::move(recorder.constants);
     return std::move(captured);
   }
 
+  AsGiven writtenCopies;
+
 private:
-  at::Tensor addInput(const at::Tensor &tensor) {
-    if (!tensor.defined())
-      return tensor;
-    const Port &port = captured.inputs.emplace_back(
-        Port{"input" + std::to_string(captured.inputs.size()), runtime::denseViewOf(tensor)});
-    return recorder.addBuffer(ir::Role::Input, port.buffer, port.view);
+  at::Tensor copyWithStrides(const at::Tensor &tensor, const ir::Shape &strides) {
+    at::Tensor copy;
+    recorder.intercept([&] {
+      copy = tensor.new_empty_strided(tensor.sizes(), {strides.data(), strides.size()}).copy_(tensor);
+    });
+    return copy;
+  }
+
+  void noteWrittenCopies(const Stack &inputs) {
+    for (size_t index = 0; index < state.size(); ++index)
+      if (!state[index].lostStrides.empty() && recorder.lastWriter(viewOfState(index).buffer))
+        writtenCopies.tensors.push_back(index);
+    if (llvm::none_of(captured.inputs,
+                      [this](const Port &port) { return recorder.lastWriter(port.view.buffer); }))
+      return;
+    const std::vector<at::Tensor> tensors = runtime::tensorsIn(inputs);
+    writtenCopies.inputs =
+        llvm::any_of(tensors,
+                     [](const at::Tensor &tensor) {
+                       return tensor.defined() && !tensor.is_non_overlapping_and_dense();
+                     }) ||
+        llvm::any_of(findOverlaps(tensors), std::mem_fn(&std::optional<Overlap>::has_value));
+  }
+
+  /// Gives each input a dense buffer of its own or, `asGiven`, the gaps and the overlaps that it has.
+  Stack addInputs(const Stack &inputs, bool asGiven) {
+    const std::vector<at::Tensor> tensors = runtime::tensorsIn(inputs);
+    const std::vector<std::optional<Overlap>> overlaps = findOverlaps(tensors);
+    std::map<size_t, ir::BufferId> buffers;
+    for (size_t index = 0; index < tensors.size(); ++index) {
+      if (!tensors[index].defined())
+        continue;
+      ir::Operand view = asGiven ? runtime::viewOf(tensors[index]) : runtime::denseViewOf(tensors[index]);
+      const Overlap place = (asGiven ? overlaps[index] : std::nullopt).value_or(Overlap{index});
+      const std::string name = "input" + std::to_string(place.first);
+      if (place.first == index)
+        buffers[index] = recorder.graph.addBuffer({{}, ir::Role::Input, name});
+      view.buffer = buffers.at(place.first);
+      view.offset = place.offset.count / ir::elementSize(view.dtype);
+      Bytes &size = recorder.graph.buffers[view.buffer].size;
+      size = std::max(size, runtime::extent(view));
+      captured.inputs.push_back({name, view});
+    }
+    Stack arguments;
+    auto port = captured.inputs.begin();
+    for (const c10::IValue &input : inputs)
+      arguments.push_back(runtime::mapTensors(input, [&](const at::Tensor &tensor) {
+        return tensor.defined() ? recorder.standIn(port++->view) : tensor;
+      }));
+    return arguments;
   }
 
   at::Tensor addOutput(const at::Tensor &tensor) {
     if (!tensor.defined())
       return tensor;
-    at::Tensor output = recorder.isStandIn(tensor) ? tensor : recorder.addConstant(tensor);
+    at::Tensor output =
+        recorder.isStandIn(tensor) ? tensor.resolve_conj().resolve_neg() : recorder.addConstant(tensor);
     const ir::Role role = recorder.graph.buffers[recorder.operandOf(output).buffer].role;
     if (role != ir::Role::Activation && role != ir::Role::Output)
       output = output.clone();
@@ -73,33 +132,54 @@ private:
     if (std::exchange(buffer.role, ir::Role::Output) != ir::Role::Output)
       buffer.name = "output" + std::to_string(captured.outputs.size());
     captured.outputs.push_back({buffer.name, view});
-    return output;
+    return recorder.standIn(view);
   }
 
   void backward(const at::Tensor &loss, const std::vector<at::Tensor> &leaves) {
     captured.result = addOutput(loss.detach().to(c10::kDouble, false, /*copy=*/true));
     const at::Tensor seed = recorder.addBuffer(ir::Role::Input, kSeedName.str(), {.dtype = ir::DType::F64});
     runBackward(recorder, loss, seed, leaves, [&](size_t index, const at::Tensor &gradient) {
-      const at::Tensor onDevice = recorder.isStandIn(gradient) ? gradient : recorder.addConstant(gradient);
+      const at::Tensor home = recorder.standIn(viewOfState(index));
+      const bool ready =
+          recorder.isStandIn(gradient) && !gradient.is_neg() && leaves[index].strides() == home.strides();
+      const at::Tensor dense =
+          ready ? gradient : home.new_empty_strided(home.sizes(), home.strides()).copy_(gradient);
       recorder.append({.op = ir::builtin::kGradient.str(),
-                       .operands = {recorder.operandOf(leaves[index]), recorder.operandOf(onDevice)}});
+                       .operands = {recorder.operandOf(home), recorder.operandOf(dense)}});
     });
   }
 
   /// The first buffers of the graph are the model's tensors, in order.
-  void refuseUnfaithfulWrites() const {
-    for (size_t index = 0; index < state.size(); ++index) {
-      const runtime::StateTensor &tensor = state[index].state;
-      const bool written = recorder.lastWriter(static_cast<ir::BufferId>(index)) != nullptr;
-      if (!state[index].overlaps.empty() && (written || tensor.format))
-        throw Failure(
-            tensor.name + " changes, and shares part of its memory with " + state[index].overlaps,
-            "give each its own memory with clone(), or make one a slice of the other inside forward");
-      if (written && runtime::scalarType(tensor.view.dtype) != tensor.originalType)
-        throw Failure("forward writes to " + tensor.name +
-                          ", which under mixed precision is only a rounded copy",
-                      "use --amp off");
-    }
+  ir::Operand viewOfState(size_t index) const {
+    ir::Operand view = state[index].state.view;
+    view.buffer = static_cast<ir::BufferId>(index);
+    return view;
+  }
+
+  /// `set_data`, `set_` and `resize_` point a tensor at other memory, whose values the next step starts from.
+  void keepReplacedData(size_t index, const at::Tensor &leaf) {
+    const ir::Operand home = viewOfState(index);
+    const at::Tensor value = recorder.isStandIn(leaf) ? leaf : recorder.addConstant(leaf);
+    const ir::Operand now = runtime::viewOf(value, recorder.operandOf(value).buffer);
+    if (now == home)
+      return;
+    const ir::Role role = recorder.graph.buffers[now.buffer].role;
+    if (now.sizes != home.sizes || now.dtype != home.dtype || state[index].state.sharesMemory() ||
+        role == ir::Role::Parameter || role == ir::Role::ModuleBuffer)
+      throw Failure("forward changes the shape, the type or the place of " + state[index].state.name,
+                    "keep its layout fixed, and change its values with copy_()");
+    recorder.standIn(home).copy_(recorder.standIn(now));
+  }
+
+  void refuseWritesToRoundedCopies() const {
+    std::vector<size_t> written;
+    for (size_t index = 0; index < state.size(); ++index)
+      if (const runtime::StateTensor &tensor = state[index].state;
+          recorder.lastWriter(viewOfState(index).buffer) &&
+          runtime::scalarType(tensor.view.dtype) != tensor.originalType)
+        written.push_back(index);
+    if (!written.empty())
+      throw WritesRoundedCopies(state[written.front()].state.name, written);
   }
 
   const std::vector<ModelTensor> &state;
@@ -112,7 +192,15 @@ private:
 
 Captured capture(Source &source, const std::vector<ModelTensor> &state, const Stack &inputs,
                  const StepOptions &options, Profiler &profiler) {
-  return StepCapture(state, options, profiler).run(source, inputs);
+  AsGiven written;
+  {
+    StepCapture onDenseCopies(state, options, profiler);
+    Captured captured = onDenseCopies.run(source, inputs, {});
+    written = onDenseCopies.writtenCopies;
+    if (!written.inputs && written.tensors.empty())
+      return captured;
+  }
+  return StepCapture(state, options, profiler).run(source, inputs, written);
 }
 
 } // namespace memopt::frontend

@@ -5,6 +5,7 @@
 #include "frontend/Profiler.h"
 #include "frontend/State.h"
 #include "frontend/Step.h"
+#include "support/Failure.h"
 
 namespace memopt::frontend {
 
@@ -26,7 +27,17 @@ struct Captured {
   std::vector<Assignment> assignments; ///< To make after the step. They hold no tensors.
 };
 
-/// Only the shapes of `inputs` are used. Throws `Failure` where a replay could differ from eager.
+/// The step can be captured once the model's tensors with these indices keep their own precision.
+class WritesRoundedCopies : public Failure {
+public:
+  WritesRoundedCopies(const std::string &name, std::vector<size_t> tensors)
+      : Failure("forward writes to " + name + ", which under mixed precision is only a rounded copy",
+                "use --amp off"),
+        tensors(std::move(tensors)) {}
+  std::vector<size_t> tensors;
+};
+
+/// Only the layouts of `inputs` are used. Throws `Failure` where a replay could differ from eager.
 Captured capture(Source &source, const std::vector<ModelTensor> &state, const runtime::Stack &inputs,
                  const StepOptions &options, Profiler &profiler);
 

@@ -2,12 +2,13 @@
 
 #include "frontend/Attention.h"
 #include "frontend/Recorder.h"
+#include "runtime/Tensors.h"
 #include "support/Failure.h"
 
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/_slow_conv2d_backward.h>
 #include <ATen/ops/convolution_backward.h>
-#include <ATen/ops/embedding.h>
+#include <ATen/ops/one_hot.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <torch/library.h>
 
@@ -34,11 +35,71 @@ at::Tensor attention(const at::Tensor &query, const at::Tensor &key, const at::T
                                           call.causal, call.scale, call.grouped);
 }
 
+/// The arguments of a boxed call, by name.
+c10::IValue &argument(const c10::OperatorHandle &op, torch::jit::Stack &stack, const char *name) {
+  return torch::jit::peek(stack, op.schema().argumentIndexWithName(name).value(),
+                          op.schema().arguments().size());
+}
+
 /// A sparse gradient has the same values as a dense one, and a size that depends on the batch.
-at::Tensor denseEmbedding(const at::Tensor &weight, const at::Tensor &indices, c10::SymInt padding,
-                          bool scaleByFrequency, bool /*sparse*/) {
+void useDenseGradient(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
   const c10::impl::ExcludeDispatchKeyGuard below(kRewriteKey);
-  return at::embedding_symint(weight, indices, std::move(padding), scaleByFrequency, false);
+  argument(op, *stack, op.schema().name() == "aten::gather" ? "sparse_grad" : "sparse") = false;
+  op.callBoxed(stack);
+}
+
+/// On the CPU, ATen reads the labels' range back to check it. The scatter checks it too.
+at::Tensor oneHot(const at::Tensor &labels, int64_t classes) {
+  const c10::impl::ExcludeDispatchKeyGuard below(kRewriteKey);
+  if (classes <= 0 || labels.scalar_type() != c10::kLong)
+    return at::one_hot(labels, classes);
+  std::vector<int64_t> sizes = labels.sizes().vec();
+  sizes.push_back(classes);
+  return labels.new_zeros(sizes).scatter_(-1, labels.unsqueeze(-1), 1);
+}
+
+/// On the CPU, the backward of `max` and `min` reads the result back. That of `amax` and `amin` does not.
+template <bool largest> at::Tensor extreme(const at::Tensor &values) {
+  const c10::impl::ExcludeDispatchKeyGuard below(kRewriteKey);
+  if (values.is_cpu() && values.requires_grad() && values.numel() > 0)
+    return largest ? values.amax() : values.amin();
+  return largest ? values.max() : values.min();
+}
+
+/// cuDNN keeps its dropout state in a tensor of the process, which a replay would not advance. Autocast would
+/// flatten the weights through their addresses, so they are cast here, to the type that it gives cuDNN.
+void prepareRecurrence(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
+  const auto first = stack->end() - static_cast<std::ptrdiff_t>(op.schema().arguments().size());
+  if (!first->toTensor().is_cuda() || !at::globalContext().userEnabledCuDNN()) {
+    const c10::impl::ExcludeDispatchKeyGuard below(kRewriteKey);
+    return op.callBoxed(stack);
+  }
+  if (argument(op, *stack, "train").toBool() && argument(op, *stack, "dropout").toDouble() > 0 &&
+      dynamic_cast<Recorder *>(&interceptor()))
+    throw NotReplayable(runtime::nameOf(op) + " uses cuDNN's dropout, which has a generator of its own",
+                        "stack one-layer RNNs with nn.Dropout between them");
+  if (at::autocast::is_autocast_enabled(c10::kCUDA))
+    for (auto value = first; value != stack->end(); ++value)
+      *value = runtime::mapTensors(*value, [](const at::Tensor &tensor) {
+        return at::autocast::cached_cast(c10::kHalf, tensor, c10::kCUDA);
+      });
+  const c10::impl::ExcludeDispatchKeyGuard uncast(c10::DispatchKey::AutocastCUDA);
+  // The rewrites stay on, for the two calls below.
+  op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
+}
+
+/// ATen passes the dropout state whenever the process has one.
+void dropUnusedDropoutState(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
+  const c10::impl::ExcludeDispatchKeyGuard below(kRewriteKey);
+  if (!argument(op, *stack, "train").toBool() || argument(op, *stack, "dropout").toDouble() == 0)
+    argument(op, *stack, "dropout_state") = c10::IValue();
+  op.callBoxed(stack);
+}
+
+/// The process keeps the result, so it must be an ordinary tensor.
+void callPlainly(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
+  const runtime::PlainDispatch plain;
+  op.callBoxed(stack);
 }
 
 /// The CPU's autocast knows `conv2d` but not the operator that a trace turns it into, which CUDA's does know.
@@ -81,9 +142,18 @@ void registerWithDispatcher() {
   std::call_once(once, [] {
     library("_", kRecordKey).fallback(torch::CppFunction::makeFromBoxedFunction<&record>());
     library("_", kRewriteKey).fallback(torch::CppFunction::makeFallthrough());
-    library("aten", kRewriteKey)
-        .impl("scaled_dot_product_attention", TORCH_FN(attention))
-        .impl("embedding", TORCH_FN(denseEmbedding))
+    torch::Library &aten = library("aten", kRewriteKey);
+    for (const char *name : {"embedding", "embedding_bag", "embedding_bag.padding_idx", "gather"})
+      aten.impl(name, torch::CppFunction::makeFromBoxedFunction<&useDenseGradient>());
+    for (const std::string cell : {"lstm", "gru", "rnn_tanh", "rnn_relu"})
+      for (const char *overload : {".input", ".data"})
+        aten.impl((cell + overload).c_str(), torch::CppFunction::makeFromBoxedFunction<&prepareRecurrence>());
+    aten.impl("scaled_dot_product_attention", TORCH_FN(attention))
+        .impl("one_hot", TORCH_FN(oneHot))
+        .impl("max", TORCH_FN(extreme<true>))
+        .impl("min", TORCH_FN(extreme<false>))
+        .impl("_cudnn_rnn", torch::CppFunction::makeFromBoxedFunction<&dropUnusedDropoutState>())
+        .impl("_cudnn_init_dropout_state", torch::CppFunction::makeFromBoxedFunction<&callPlainly>())
         .impl("_convolution", torch::CppFunction::makeFromBoxedFunction<&castTracedConvolution>())
         .impl("convolution_backward", TORCH_FN(leanConvolutionBackward));
   });

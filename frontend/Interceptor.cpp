@@ -41,6 +41,8 @@ void Interceptor::intercept(llvm::function_ref<void()> work) {
   } catch (const std::exception &error) {
     if (failure)
       std::rethrow_exception(failure);
+    if (llvm::StringRef(error.what()).contains("\nhint: ") && !dynamic_cast<const c10::Error *>(&error))
+      throw Failure(error.what()); // The caller's own code has already put it in the user's terms.
     const std::string where = module.empty() ? "" : " in " + module;
     if (llvm::StringRef(error.what()).contains(kNoDataMessage))
       throw NotReplayable(kNoDataMessage.str() + where + ", as tolist() does",

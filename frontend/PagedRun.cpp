@@ -59,7 +59,17 @@ at::Tensor PagedRun::addHostTensor(const at::Tensor &value, ir::Role role) {
 
 Stack PagedRun::addInputs(const Stack &inputs) {
   const std::vector<at::Tensor> tensors = runtime::tensorsIn(inputs);
-  const std::vector<std::optional<Overlap>> overlaps = findOverlaps(tensors);
+  std::vector<std::optional<Overlap>> overlaps = findOverlaps(tensors);
+  // A write can tell a dense copy from the original, so gaps are kept unless they are costly.
+  constexpr int64_t kLargestSpread = 4;
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    if (!tensors[index].defined() || overlaps[index] || tensors[index].is_non_overlapping_and_dense())
+      continue;
+    ir::Operand view = runtime::viewOf(tensors[index]);
+    view.offset = 0;
+    if (runtime::extent(view) <= runtime::extent(runtime::denseViewOf(tensors[index])) * kLargestSpread)
+      overlaps[index] = Overlap{index};
+  }
   const auto sharedView = [&](size_t index) {
     ir::Operand view = runtime::viewOf(tensors[index]);
     view.offset = overlaps[index]->offset.count / ir::elementSize(view.dtype);

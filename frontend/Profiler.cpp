@@ -1,5 +1,6 @@
 #include "frontend/Profiler.h"
 
+#include "frontend/ValueDependence.h"
 #include "runtime/AllocatorHook.h"
 #include "runtime/HostMemory.h"
 #include "runtime/Tensors.h"
@@ -8,6 +9,7 @@
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/ScopeExit.h>
 #include <llvm/Support/raw_ostream.h>
+#include <llvm/Support/xxhash.h>
 
 #include <bit>
 
@@ -51,20 +53,15 @@ std::string signatureOf(const ir::Graph &graph, const ir::Node &call) {
   return out.str();
 }
 
-bool nameHas(llvm::StringRef op, std::initializer_list<llvm::StringRef> words) {
-  return llvm::any_of(words, [op](llvm::StringRef word) { return op.contains(word); });
+/// The largest operands that are checked for writes that a schema does not declare.
+constexpr Bytes kCheckedOnHost{16 << 20}, kCheckedOnDevice{256 << 10};
+
+bool isSameResult(const ProfiledResult &a, const ProfiledResult &b) {
+  return a.kind == b.kind && a.view == b.view && a.size == b.size;
 }
 
-/// Values that every kernel accepts and that run no faster than real ones: a matrix unit draws less power on
-/// numbers of one sign, while other kernels may want probabilities. Zero is a safe index but no divisor.
-void fill(const at::Tensor &values, llvm::StringRef op) {
-  if (values.is_floating_point() || values.is_complex()) {
-    const bool product = nameHas(op, {"mm", "convolution", "attention"}) && !op.contains("gamma");
-    values.uniform_(product ? -1.0 : 0.05, product ? 1.0 : 0.95);
-  } else {
-    const bool divides = nameHas(op, {"div", "remainder", "fmod", "assert"});
-    values.fill_(divides || values.scalar_type() == c10::kBool ? 1 : 0);
-  }
+[[noreturn]] void refuse(const ir::Node &call, const std::string &what) {
+  throw NotReplayable(call.op + " " + what, "use another operator");
 }
 
 } // namespace
@@ -153,6 +150,8 @@ public:
     using Kind = ProfiledResult::Kind;
     if (!tensor.defined())
       return {};
+    if (tensor.is_conj() || tensor.is_neg())
+      refuse(call, "returns a lazily conjugated or negated tensor");
     ProfiledResult result{Kind::Fresh, runtime::viewOf(tensor)};
     auto source = llvm::find_if(operands, [&](const at::Tensor &operand) { return operand.is_same(tensor); });
     if (source == operands.end())
@@ -169,13 +168,47 @@ public:
       result.view.request = static_cast<int32_t>(*request - firstRequest);
       result.size = requests[*request].size;
     } else if (tensor.storage().nbytes() > 0) {
-      throw Failure(call.op + " returns memory that does not come from PyTorch's allocator",
-                    "mem-opt cannot place this operator; use another");
+      refuse(call, "returns memory that does not come from PyTorch's allocator");
     }
     return result;
   }
 
+  /// By the index of its first operand, a hash of each small buffer that `call` is said only to read.
+  std::map<size_t, uint64_t> hashReadBuffers(const ir::Node &call) const {
+    const bool onHost = profiler.where().is_cpu();
+    std::map<size_t, uint64_t> hashes;
+    for (const auto &[buffer, values] : contents) {
+      const auto writes = [id = buffer](const ir::Operand &view) {
+        return view.buffer == id && view.changes();
+      };
+      if (llvm::any_of(call.operands, writes) || (!onHost && operandsOverflowed) ||
+          Bytes{static_cast<int64_t>(values.nbytes())} > (onHost ? kCheckedOnHost : kCheckedOnDevice))
+        continue;
+      const at::Tensor copy = values.cpu();
+      hashes[firstOperandOf(call, buffer)] =
+          llvm::xxHash64(llvm::StringRef(static_cast<const char *>(copy.const_data_ptr()), copy.nbytes()));
+    }
+    return hashes;
+  }
+
+  /// Has `work` turn the arguments on `stack` into results, and notes what it returned and allocated.
+  Profile observe(const ir::Node &call, const std::vector<at::Tensor> &operands, Stack stack,
+                  llvm::function_ref<void(Stack &)> work) {
+    Profile profile;
+    const size_t first = requests.size();
+    profile.syncs = profiler.device.waitsForDevice([&] { work(stack); });
+    const size_t last = requests.size();
+    for (const at::Tensor &tensor : runtime::tensorsIn(stack))
+      profile.results.push_back(classify(tensor, call, operands, first));
+    for (const c10::IValue &value : stack)
+      profile.returned.push_back(runtime::mapTensors(value, [](const at::Tensor &) { return at::Tensor(); }));
+    stack.clear();
+    profile.workspace = workspace(first, last, profile.results);
+    return profile;
+  }
+
   std::vector<Request> requests;
+  std::map<ir::BufferId, at::Tensor> contents; ///< All the memory of each buffer's operands, as one array.
   bool overflowed = false;
 
 private:
@@ -194,13 +227,16 @@ private:
       return runtime::borrowStorage(nullptr, {}, profiler.where());
     auto *memory = static_cast<std::byte *>(allocate(end - start));
     const int64_t count = (end - start).count / ir::elementSize(dtype);
-    fill(runtime::tensorAt(memory, ir::flatView(0, ir::Access::Write, dtype, count), profiler.where()),
-         call.op);
+    contents[buffer] =
+        runtime::tensorAt(memory, ir::flatView(0, ir::Access::Write, dtype, count), profiler.where());
+    fillForTrial(contents[buffer], call);
+    operandsOverflowed = overflowed;
     return runtime::borrowStorage(memory - start.count, end, profiler.where());
   }
 
   Profiler &profiler;
   runtime::FirstFit ranges;
+  bool operandsOverflowed = false;
   std::vector<size_t> log; ///< Each request's index, when it is made and again when it is released.
 };
 
@@ -232,48 +268,63 @@ Profile Profiler::run(const ir::Graph &graph, const ir::Node &call) {
   const auto arguments = [&] {
     return op.bind(call, where(), [&](size_t index) { return operands[index]; });
   };
+  const auto callOn = [&](Stack &stack) { op.call(stack, call.gradMode); };
   const auto runOnce = [&] {
     Stack stack = arguments();
-    op.call(stack, call.gradMode);
+    callOn(stack);
   };
+  const std::map<size_t, uint64_t> hashes = observer.hashReadBuffers(call);
+  const at::Tensor stateBefore = runtime::randomState(where());
   // A library's first call may try several algorithms, and loads its kernels.
   const size_t operandRequests = observer.requests.size();
   const Seconds coldTime = device.measure(runOnce);
 
-  Profile profile;
-  Stack stack = arguments();
-  const size_t firstRequest = observer.requests.size();
-  profile.syncs = device.waitsForDevice([&] { op.call(stack, call.gradMode); });
-  const size_t lastRequest = observer.requests.size();
-  for (const at::Tensor &tensor : runtime::tensorsIn(stack))
-    profile.results.push_back(observer.classify(tensor, call, operands, firstRequest));
-  for (const c10::IValue &value : stack)
-    profile.returned.push_back(runtime::mapTensors(value, [](const at::Tensor &) { return at::Tensor(); }));
-  stack.clear();
-  if (std::any_of(observer.requests.begin() + operandRequests, observer.requests.end(),
-                  [](const Observer::Request &request) { return request.live; }))
-    throw Failure(call.op + " keeps memory between calls", "mem-opt cannot place this operator; use another");
-  profile.workspace = observer.workspace(firstRequest, lastRequest, profile.results);
+  Profile profile = observer.observe(call, operands, arguments(), callOn);
+  if (std::any_of(observer.requests.begin() + static_cast<std::ptrdiff_t>(operandRequests),
+                  observer.requests.end(), [](const Observer::Request &request) { return request.live; }))
+    refuse(call, "keeps memory between calls");
+  profile.draws = !runtime::randomState(where()).equal(stateBefore);
+  for (const auto &[operand, hash] : observer.hashReadBuffers(call))
+    if (const auto before = hashes.find(operand); before != hashes.end() && before->second != hash)
+      profile.undeclaredWrites.push_back(operand);
+  profile.time = observer.overflowed ? estimateTime(call, profile) : measureTime(runOnce, coldTime);
 
-  if (observer.overflowed) {
-    Bytes traffic = ir::traffic(call) + profile.workspace * 2;
-    for (const ProfiledResult &result : profile.results)
-      traffic += result.size;
-    profile.time = machine.kernelLatency + traffic / machine.deviceUpdate;
-    return profile;
+  // Nothing is known about an operator from another library, so it is also tried on other values.
+  if (!call.op.starts_with("aten.")) {
+    for (const auto &[buffer, values] : observer.contents)
+      fillForSecondTrial(values);
+    try {
+      const Profile other = observer.observe(call, operands, arguments(), callOn);
+      if (other.workspace != profile.workspace ||
+          !std::ranges::equal(other.results, profile.results, isSameResult))
+        refuse(call, "allocates memory that depends on tensor values");
+    } catch (const c10::Error &) { // NOLINT(bugprone-empty-catch): it need not accept such values.
+    }
   }
-  profile.time = std::min(coldTime, device.measure(runOnce));
+  profile.workspace += workspaceMargin(call);
+  return profile;
+}
+
+Seconds Profiler::estimateTime(const ir::Node &call, const Profile &profile) const {
+  Bytes traffic = ir::traffic(call) + profile.workspace * 2;
+  for (const ProfiledResult &result : profile.results)
+    traffic += result.size;
+  return machine.kernelLatency + traffic / machine.deviceUpdate;
+}
+
+Seconds Profiler::measureTime(llvm::function_ref<void()> runOnce, Seconds coldTime) const {
+  const Seconds time = std::min(coldTime, device.measure(runOnce));
   // Repeats hide the timer's own cost from a short kernel. A long one is kept running until a GPU has
   // dropped to the clock that its power limit allows, as it does in a real step.
-  const bool throttles = !where().is_cpu() && profile.time > Seconds(150e-6);
-  const auto repeats = static_cast<int>(throttles ? Seconds(40e-3) / profile.time
-                                                  : std::min(Seconds(2e-3) / profile.time, 12.0));
-  if (repeats > 1 && !where().is_cpu())
-    profile.time = device.measure([&] {
-      for (int repeat = 0; repeat < repeats; ++repeat)
-        runOnce();
-    }) / repeats;
-  return profile;
+  const bool throttles = time > Seconds(150e-6);
+  const auto repeats =
+      static_cast<int>(throttles ? Seconds(40e-3) / time : std::min(Seconds(2e-3) / time, 12.0));
+  if (repeats <= 1 || where().is_cpu())
+    return time;
+  return device.measure([&] {
+    for (int repeat = 0; repeat < repeats; ++repeat)
+      runOnce();
+  }) / repeats;
 }
 
 } // namespace memopt::frontend

@@ -32,6 +32,8 @@ struct Profile {
   Bytes workspace;
   Seconds time{0};
   bool syncs = false;
+  bool draws = false;                   ///< It was seen to advance the random generator.
+  std::vector<size_t> undeclaredWrites; ///< The first operand of each buffer that changed though only read.
 };
 
 /// Uses no device memory beyond its scratch range. A call that needs more runs on host memory that the device
@@ -51,6 +53,8 @@ public:
 private:
   class Observer;
   Profile run(const ir::Graph &graph, const ir::Node &call);
+  Seconds estimateTime(const ir::Node &call, const Profile &profile) const;
+  Seconds measureTime(llvm::function_ref<void()> runOnce, Seconds coldTime) const;
 
   runtime::Device &device;
   solver::Machine machine;

@@ -3,6 +3,7 @@
 #include "frontend/ConstantFolding.h"
 #include "frontend/Dispatch.h"
 #include "frontend/Schemas.h"
+#include "frontend/ValueDependence.h"
 #include "runtime/Tensors.h"
 #include "support/Failure.h"
 
@@ -25,18 +26,37 @@ void forbidDataAccess(const c10::Storage &storage) {
   storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(kNoDataMessage.str());
 }
 
+/// These address or clone their argument's whole storage, which a plan does not keep as it was.
+bool looksAtStorage(const std::string &op) {
+  return op == "aten::slice_scatter" || op == "aten::select_scatter" || op == "aten::diagonal_scatter" ||
+         op == "aten::as_strided_scatter" || op == "aten::as_strided_copy";
+}
+
+/// A tensor with the same values and no lazy conjugation or negation, which the IR cannot express.
+at::Tensor resolved(const at::Tensor &tensor) {
+  const at::Tensor stored = runtime::tensorOn(tensor.storage(), runtime::viewOf(tensor));
+  const at::Tensor conjugated = tensor.is_conj() ? stored.conj_physical() : stored;
+  return tensor.is_neg() ? conjugated.neg() : conjugated;
+}
+
 } // namespace
 
 struct Recorder::PendingCall {
   ir::Node node;
   bool hostNumbers = true;          ///< Real 0-dim tensors stay on the host.
+  bool isOut = false;               ///< The argument being described is an `out=` one.
   std::vector<at::Tensor> tensors;  ///< For each operand that is an argument.
   std::vector<at::Tensor> toResize; ///< The empty `out=` arguments, in order.
   std::map<int32_t, at::Tensor> resultOfRequest;
 };
 
 Recorder::Recorder(Profiler &profiler, bool exact)
-    : Interceptor(profiler.where(), exact), profiler(profiler) {}
+    : Interceptor(profiler.where(), exact), profiler(profiler), effects(profiler.where()) {}
+
+void Recorder::refuseOutsideEffects() {
+  effects.checkGenerator();
+  effects.checkWrites();
+}
 
 void Recorder::refuse(const std::string &what, const std::string &hint) const {
   throw NotReplayable(what + (module.empty() ? "" : " (in " + module + ")"), hint);
@@ -45,24 +65,36 @@ void Recorder::refuse(const std::string &what, const std::string &hint) const {
 void Recorder::dispatch(const c10::OperatorHandle &op, Stack &stack) {
   const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(stack, op.schema().arguments().size());
   const std::string &name = op.schema().name();
+  if (name == "aten::_efficientzerotensor")
+    return c10::Dispatcher::singleton().findSchemaOrThrow("aten::zeros", "").callBoxed(stack);
   if (runsForReal(op, arguments))
     return runForReal(op, stack);
   if (isComposite(op, device()) && name != "aten::_has_compatible_shallow_copy_type")
     return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, stack);
   if (onlyMovesMetadata(op)) {
-    if (name == "aten::resize_")
-      growEmptyTensor(arguments);
+    if (name == "aten::resize_" || name == "aten::resize_as_")
+      grow(arguments[0].toTensor(), arguments[1].isTensor()
+                                        ? arguments[1].toTensor().numel()
+                                        : c10::multiply_integers(arguments[1].toIntVector()));
     const c10::impl::ExcludeDispatchKeyGuard below(kRecordKey);
     return op.callBoxed(stack);
   }
-  if (name == "aten::_local_scalar_dense") {
-    if (const std::optional<at::Tensor> value = knownValue(arguments[0].toTensor())) {
-      stack.back() = *value;
-      return runForReal(op, stack);
-    }
-  }
-  refuseValueDependence(op, arguments);
-  recordCall(op, stack);
+  if (looksAtStorage(name))
+    return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional, stack);
+  replaceKnownMasks(op, stack);
+  const ValueDependence dependence = valueDependenceOf(op, arguments);
+  if (dependence == ValueDependence::None)
+    return recordCall(op, stack);
+  if (fold(op, stack))
+    return;
+  if (dependence == ValueDependence::Number)
+    refuse("the model reads a tensor's value with " + runtime::nameOf(op) +
+               ", as item() or a branch on a tensor does",
+           kFixedSequenceHint);
+  refuse((dependence == ValueDependence::Shape ? "the shape that " + runtime::nameOf(op) + " returns"
+                                               : "the memory that " + runtime::nameOf(op) + " needs") +
+             " depends on tensor values",
+         kFixedSequenceHint);
 }
 
 /// A trace does its size arithmetic on 0-dim tensors and reads them back, and `torch.tensor` fills an empty
@@ -86,6 +118,12 @@ bool Recorder::runsForReal(const c10::OperatorHandle &op, c10::ArrayRef<c10::IVa
 
 void Recorder::runForReal(const c10::OperatorHandle &op, Stack &stack) {
   const c10::impl::ExcludeDispatchKeyGuard below(kRecordKey);
+  const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(stack, op.schema().arguments().size());
+  for (size_t index = 0; index < arguments.size(); ++index)
+    if (accessOf(op.schema(), arguments, index) != Access::Read)
+      for (const at::Tensor &tensor : runtime::tensorsIn(arguments[index]))
+        if (tensor.defined() && !madeForReal.contains(tensor.storage().unsafeGetStorageImpl()))
+          effects.noteWrite(tensor.storage());
   op.callBoxed(stack);
   if (onlyMovesMetadata(op) || op.schema().is_mutable())
     return;
@@ -99,49 +137,96 @@ void Recorder::runForReal(const c10::OperatorHandle &op, Stack &stack) {
   }
 }
 
-void Recorder::growEmptyTensor(c10::ArrayRef<c10::IValue> arguments) {
-  const at::Tensor &tensor = arguments[0].toTensor();
-  if (!isStandIn(tensor) || tensor.storage().nbytes() > 0)
+/// Moves a stand-in's storage, with all of its views, to a buffer that has room for `count` elements.
+void Recorder::grow(const at::Tensor &tensor, int64_t count) {
+  const c10::Storage &storage = tensor.storage();
+  const auto had = static_cast<int64_t>(storage.nbytes());
+  const int64_t needed = (tensor.storage_offset() + count) * tensor.element_size();
+  if (!isStandIn(tensor) || count == 0 || needed <= had)
     return;
-  const at::Tensor room = tensor.new_empty({c10::multiply_integers(arguments[1].toIntVector())});
-  tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(room.storage());
+  const at::Tensor bytes = runtime::tensorOn(storage, ir::flatView(0, Access::Read, ir::DType::U8, had));
+  const at::Tensor room = bytes.new_empty({needed});
+  if (had > 0)
+    room.narrow(0, 0, had).copy_(bytes);
+  bind(storage, operandOf(room).buffer);
+  storage.set_nbytes(needed);
 }
 
-void Recorder::refuseValueDependence(const c10::OperatorHandle &op,
-                                     c10::ArrayRef<c10::IValue> arguments) const {
-  const c10::FunctionSchema &schema = op.schema();
-  const bool returnsPlainValue = llvm::any_of(schema.returns(), [](const c10::Argument &result) {
-    return result.type()->isSubtypeOf(*c10::NumberType::get()) || result.type() == c10::BoolType::get();
-  });
-  if (op.hasTag(at::Tag::data_dependent_output) ||
-      (returnsPlainValue && !schema.name().starts_with("aten::")))
-    refuse("the model reads a tensor's value with " + runtime::nameOf(op) +
-               ", as item() or a branch on a tensor does",
-           kFixedSequenceHint);
-  if (!op.hasTag(at::Tag::dynamic_output_shape))
+/// A mask that follows from constants selects the same places in every step, so it becomes their indices.
+void Recorder::replaceKnownMasks(const c10::OperatorHandle &op, Stack &stack) {
+  const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(stack, op.schema().arguments().size());
+  const std::optional<int> place = op.schema().argumentIndexWithName("indices");
+  const c10::IValue *values = argumentNamed(op.schema(), arguments, "values");
+  if (!place || !arguments[*place].isList() || llvm::none_of(runtime::tensorsIn(arguments[*place]), isMask) ||
+      (values && values->isTensor() && values->toTensor().numel() == 1))
     return;
-  const c10::IValue *indices = argumentNamed(schema, arguments, "indices");
-  const c10::IValue *size = argumentNamed(schema, arguments, "output_size");
-  const auto isMask = [](const at::Tensor &index) {
-    return index.defined() && (index.scalar_type() == c10::kBool || index.scalar_type() == c10::kByte);
-  };
-  if ((schema.name() == "aten::index" && llvm::none_of(runtime::tensorsIn(*indices), isMask)) ||
-      (size && size->isInt()))
-    return;
-  refuse("the shape that " + runtime::nameOf(op) + " returns depends on tensor values", kFixedSequenceHint);
+  c10::List<std::optional<at::Tensor>> indices;
+  for (const c10::IValue &index : arguments[*place].toListRef()) {
+    const bool masks = index.isTensor() && isMask(index.toTensor()) && index.toTensor().dim() > 0;
+    const std::optional<at::Tensor> mask = masks ? knownValue(index.toTensor()) : std::nullopt;
+    if (!mask) {
+      indices.push_back(index.toOptional<at::Tensor>());
+      continue;
+    }
+    const runtime::PlainDispatch plain;
+    for (const at::Tensor &column : mask->nonzero().unbind(1))
+      indices.push_back(addConstant(column));
+  }
+  torch::jit::peek(stack, *place, arguments.size()) = indices;
+}
+
+/// Runs a call on the host if all of its tensors follow from constants. Returns whether they did.
+bool Recorder::fold(const c10::OperatorHandle &op, Stack &stack) {
+  bool known = !op.schema().is_mutable() && op.schema().name().starts_with("aten::");
+  Stack folded;
+  for (const c10::IValue &argument : torch::jit::last(stack, op.schema().arguments().size()))
+    folded.push_back(runtime::mapTensors(argument, [&](const at::Tensor &tensor) {
+      const std::optional<at::Tensor> value = known && tensor.defined() ? knownValue(tensor) : tensor;
+      known = known && value;
+      return value.value_or(tensor);
+    }));
+  if (!known)
+    return false;
+  {
+    const runtime::PlainDispatch plain;
+    op.callBoxed(folded);
+  }
+  torch::jit::drop(stack, op.schema().arguments().size());
+  for (const c10::IValue &result : folded)
+    stack.push_back(runtime::mapTensors(result, [this](const at::Tensor &tensor) {
+      return tensor.defined() ? addConstant(tensor).clone() : tensor;
+    }));
+  return true;
+}
+
+const Profile &Recorder::profileCall(const c10::OperatorHandle &op, const Stack &arguments,
+                                     PendingCall &call) {
+  call = describeCall(op, arguments, /*hostNumbers=*/true);
+  try {
+    return profiler.profile(graph, call.node);
+  } catch (const c10::Error &) {
+    // Not every device kernel takes a 0-dim tensor from the host.
+    call = describeCall(op, arguments, /*hostNumbers=*/false);
+  }
+  try {
+    return profiler.profile(graph, call.node);
+  } catch (const c10::Error &error) {
+    if (mayRejectTrialValues(call.node) ||
+        llvm::any_of(op.schema().arguments(), std::mem_fn(&c10::Argument::is_out)))
+      refuse(call.node.op + " fails on trial values: " + runtime::causeOf(error),
+             "check the inputs' shapes and types against the model");
+    throw;
+  }
 }
 
 void Recorder::recordCall(const c10::OperatorHandle &op, Stack &stack) {
   const Stack arguments = torch::jit::pop(stack, op.schema().arguments().size());
-  PendingCall call = describeCall(op, arguments, /*hostNumbers=*/true);
-  const Profile *profile = nullptr;
-  try {
-    profile = &profiler.profile(graph, call.node);
-  } catch (const c10::Error &) {
-    // Not every device kernel takes a 0-dim tensor from the host.
-    call = describeCall(op, arguments, /*hostNumbers=*/false);
-    profile = &profiler.profile(graph, call.node);
-  }
+  PendingCall call;
+  const Profile *profile = &profileCall(op, arguments, call);
+  for (size_t first : profile->undeclaredWrites)
+    for (ir::Operand &operand : call.node.operands)
+      if (operand.buffer == call.node.operands[first].buffer)
+        setAccess(call, operand, Access::Write);
 
   int32_t index = 0;
   for (const c10::IValue &value : profile->returned)
@@ -159,17 +244,21 @@ void Recorder::recordCall(const c10::OperatorHandle &op, Stack &stack) {
                                          Access::Workspace, ir::DType::U8, profile->workspace.count));
   node.time = profile->time;
   node.syncs = profile->syncs;
-  if (drawsNumbers(op, arguments))
+  if (profile->draws || drawsNumbers(op, arguments)) {
     node.draw = draws++;
+    effects.checkGenerator();
+  }
   append(std::move(node));
 }
 
 Recorder::PendingCall Recorder::describeCall(const c10::OperatorHandle &op, const Stack &arguments,
                                              bool hostNumbers) {
   PendingCall call{{.op = runtime::nameOf(op), .gradMode = c10::GradMode::is_enabled()}, hostNumbers};
-  for (size_t index = 0; index < arguments.size(); ++index)
+  for (size_t index = 0; index < arguments.size(); ++index) {
+    call.isOut = op.schema().arguments()[index].is_out();
     call.node.arguments.push_back(
         describeValue(call, arguments[index], accessOf(op.schema(), arguments, index)));
+  }
   const auto onDevice = [](const ir::Argument &argument) { return argument.kind == Kind::Device; };
   if (!device().is_cpu() && call.tensors.empty() && llvm::none_of(call.node.arguments, onDevice))
     refuse(call.node.op + " draws random numbers on the host", "create the tensor on the model's device");
@@ -209,10 +298,11 @@ ir::Argument Recorder::describeTensor(PendingCall &call, at::Tensor tensor, Acce
   if (!tensor.defined())
     return {.kind = Kind::Undefined};
   const ir::DType dtype = runtime::viewOf(tensor).dtype;
-  if (tensor.is_conj() || tensor.is_neg() || tensor._is_zerotensor())
-    refuse(call.node.op + " is given a lazily conjugated or negated tensor",
-           "call resolve_conj() on it first");
-  if (access == Access::Write && tensor.storage().nbytes() == 0) {
+  if (tensor._is_zerotensor() || ((tensor.is_conj() || tensor.is_neg()) && access != Access::Read))
+    refuse(call.node.op + " is given a lazy view that cannot be recorded", "clone() the tensor first");
+  if (tensor.is_conj() || tensor.is_neg())
+    tensor = resolved(tensor);
+  if (call.isOut && tensor.numel() == 0) {
     call.toResize.push_back(tensor);
     return {.kind = Kind::Empty, .dtype = dtype};
   }
@@ -231,15 +321,16 @@ ir::Argument Recorder::describeTensor(PendingCall &call, at::Tensor tensor, Acce
     }
     tensor = addConstant(tensor);
   }
-  ir::Operand operand = operandOf(tensor);
-  operand.access = access;
-  const ir::Buffer &buffer = graph.buffers[operand.buffer];
-  if (operand.changes() && buffer.role == ir::Role::Constant)
-    refuse(call.node.op + " writes to a constant of the model",
-           "register that tensor as a buffer, or clone it");
-  call.node.operands.push_back(std::move(operand));
+  setAccess(call, call.node.operands.emplace_back(operandOf(tensor)), access);
   call.tensors.push_back(std::move(tensor));
   return {.kind = Kind::Operand, .integer = static_cast<int64_t>(call.tensors.size() - 1)};
+}
+
+void Recorder::setAccess(const PendingCall &call, ir::Operand &operand, Access access) const {
+  operand.access = access;
+  if (operand.changes() && graph.buffers[operand.buffer].role == ir::Role::Constant)
+    refuse(call.node.op + " writes to a constant of the model",
+           "register that tensor as a buffer, or clone it");
 }
 
 at::Tensor Recorder::addResult(PendingCall &call, const ProfiledResult &result, int32_t index) {
@@ -283,13 +374,17 @@ at::Tensor Recorder::addResult(PendingCall &call, const ProfiledResult &result, 
 /// that each step fills with its present value.
 void Recorder::adopt(const at::Tensor &real) {
   const c10::Storage &storage = real.storage();
-  if (!madeForReal.contains(storage.unsafeGetStorageImpl()) || !device().is_cpu())
+  const bool isOurs = madeForReal.contains(storage.unsafeGetStorageImpl());
+  if ((!isOurs && storage.use_count() > 1) || !device().is_cpu())
     refuse("the model writes to a tensor that is not among its parameters and buffers, or is on the host",
            "register it as a buffer, or create it on the model's device");
   const int64_t count = static_cast<int64_t>(storage.nbytes()) / real.element_size();
-  const at::Tensor whole =
-      runtime::tensorOn(storage, ir::flatView(0, Access::Read, runtime::dtypeOf(real.scalar_type()), count));
-  bind(storage, operandOf(addConstant(whole).clone()).buffer);
+  const ir::Operand whole = ir::flatView(0, Access::Read, runtime::dtypeOf(real.scalar_type()), count);
+  const at::Tensor filled = addConstant(runtime::tensorOn(storage, whole)).clone();
+  if (isOurs)
+    bind(storage, operandOf(filled).buffer);
+  else
+    effects.replaceStorage(real, filled.storage()); // TorchScript makes 0-dim tensors without the dispatcher.
 }
 
 void Recorder::bind(const c10::Storage &storage, ir::BufferId buffer) {
@@ -347,6 +442,8 @@ const ir::Node *Recorder::lastWriter(ir::BufferId buffer) const {
 }
 
 std::optional<at::Tensor> Recorder::knownValue(const at::Tensor &tensor) const {
+  if (isStandIn(tensor) && (tensor.is_conj() || tensor.is_neg()))
+    return std::nullopt;
   if (isStandIn(tensor))
     return foldConstant(graph, constants, operandOf(tensor));
   const runtime::PlainDispatch plain;

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "frontend/Interceptor.h"
+#include "frontend/OutsideEffects.h"
 #include "frontend/Profiler.h"
 #include "runtime/Store.h"
 
@@ -40,6 +41,9 @@ public:
   /// Stamps `node` with the present phase, module and sequence number, and appends it.
   void append(ir::Node node);
 
+  /// After the step: throws `NotReplayable` if the model changed something that the graph does not hold.
+  void refuseOutsideEffects();
+
   ir::Graph graph;
   std::vector<runtime::StateTensor> constants;
   std::vector<std::pair<ir::Operand, MaskKind>> masks; ///< The attention masks that have been looked at.
@@ -54,12 +58,16 @@ private:
   void dispatch(const c10::OperatorHandle &op, runtime::Stack &stack) override;
   bool runsForReal(const c10::OperatorHandle &op, c10::ArrayRef<c10::IValue> arguments) const;
   void runForReal(const c10::OperatorHandle &op, runtime::Stack &stack);
-  void growEmptyTensor(c10::ArrayRef<c10::IValue> arguments);
-  void refuseValueDependence(const c10::OperatorHandle &op, c10::ArrayRef<c10::IValue> arguments) const;
+  void grow(const at::Tensor &tensor, int64_t count);
+  void replaceKnownMasks(const c10::OperatorHandle &op, runtime::Stack &stack);
+  bool fold(const c10::OperatorHandle &op, runtime::Stack &stack);
+  const Profile &profileCall(const c10::OperatorHandle &op, const runtime::Stack &arguments,
+                             PendingCall &call);
   void recordCall(const c10::OperatorHandle &op, runtime::Stack &stack);
   PendingCall describeCall(const c10::OperatorHandle &op, const runtime::Stack &arguments, bool hostNumbers);
   ir::Argument describeValue(PendingCall &call, const c10::IValue &value, ir::Access access);
   ir::Argument describeTensor(PendingCall &call, at::Tensor tensor, ir::Access access);
+  void setAccess(const PendingCall &call, ir::Operand &operand, ir::Access access) const;
   at::Tensor addResult(PendingCall &call, const ProfiledResult &result, int32_t index);
   void adopt(const at::Tensor &real);
   void bind(const c10::Storage &storage, ir::BufferId buffer);
@@ -69,6 +77,7 @@ private:
   [[noreturn]] void refuse(const std::string &what, const std::string &hint) const;
 
   Profiler &profiler;
+  OutsideEffects effects;
   std::unordered_map<const c10::StorageImpl *, KnownStorage> storages;
   std::unordered_map<const c10::StorageImpl *, c10::Storage> madeForReal; ///< By calls that were folded.
   std::unordered_map<std::string, ir::Operand> constantViews;

@@ -22,6 +22,8 @@ Access accessOf(const c10::FunctionSchema &schema, c10::ArrayRef<c10::IValue> ar
                            (training && !training->toBool());
     return onlyReads ? Access::Read : Access::Effect;
   }
+  if (op == "aten::_cudnn_rnn_backward" && formal.name() == "reserve")
+    return Access::Write;
   return formal.alias_info() && formal.alias_info()->isWrite() ? Access::Write : Access::Read;
 }
 

@@ -1,8 +1,11 @@
 #include "frontend/State.h"
 
+#include "frontend/Overlap.h"
 #include "frontend/files/MappedFile.h"
 #include "runtime/Tensors.h"
 #include "support/Failure.h"
+
+#include <llvm/ADT/STLExtras.h>
 
 namespace memopt::frontend {
 namespace {
@@ -26,44 +29,49 @@ WeightFormat formatOf(const runtime::StateTensor &tensor) {
   }
 }
 
-Bytes startOf(const ir::Operand &view) { return {view.offset * ir::elementSize(view.dtype)}; }
-
-/// Calls `visit` with the byte range of each element of a view, from dimension `dim` on.
-void forEachElement(const ir::Operand &view, size_t dim, int64_t offset,
-                    llvm::function_ref<void(int64_t, int64_t)> visit) {
-  if (dim == view.sizes.size())
-    return visit(offset * ir::elementSize(view.dtype), (offset + 1) * ir::elementSize(view.dtype));
-  for (int64_t index = 0; index < view.sizes[dim]; ++index)
-    forEachElement(view, dim + 1, offset + index * view.strides[dim], visit);
+/// Only a chunk can hold several tensors, so a buffer that shares its memory is kept as a frozen parameter.
+void share(runtime::StateTensor &tensor, const std::string &range, Bytes offset) {
+  if (tensor.format && !tensor.source.is_non_overlapping_and_dense())
+    throw Failure("the parameter " + tensor.name + " has gaps, and shares elements with another tensor",
+                  "give it its own memory with clone(), or make it a slice of the other inside forward");
+  tensor.role = ir::Role::Parameter;
+  tensor.view = runtime::viewOf(tensor.source);
+  tensor.view.offset = 0;
+  tensor.sharedRange = range;
+  tensor.sharedOffset = offset;
+  keepOwnPrecision(tensor);
 }
 
-/// Views that interleave in one storage can each be given their own memory; views that overlap cannot.
-bool overlap(const at::Tensor &first, const at::Tensor &second) {
-  if (!first.is_alias_of(second))
-    return false;
-  const ir::Operand a = runtime::viewOf(first), b = runtime::viewOf(second);
-  const Bytes start = std::max(startOf(a), startOf(b)),
-              end = std::min(runtime::extent(a), runtime::extent(b));
-  if (start >= end)
-    return false;
-  if (first.is_non_overlapping_and_dense() && second.is_non_overlapping_and_dense())
-    return true;
-  std::vector<bool> used(std::max(runtime::extent(a), runtime::extent(b)).count);
-  forEachElement(a, 0, a.offset,
-                 [&](int64_t from, int64_t to) { std::fill(used.begin() + from, used.begin() + to, true); });
-  bool found = false;
-  forEachElement(b, 0, b.offset, [&](int64_t from, int64_t to) {
-    found = found || std::find(used.begin() + from, used.begin() + to, true) != used.begin() + to;
-  });
-  return found;
+void refuseMixedFormats(const std::vector<ModelTensor> &tensors) {
+  std::map<std::string, const runtime::StateTensor *> trained;
+  for (const ModelTensor &tensor : tensors) {
+    const runtime::StateTensor &state = tensor.state;
+    if (!state.format || !state.sharesMemory())
+      continue;
+    const runtime::StateTensor &first = *trained.try_emplace(state.sharedRange, &state).first->second;
+    if (first.format != state.format)
+      throw Failure("the parameters " + first.name + " and " + state.name + " read one memory as two types",
+                    "give each its own memory with clone()");
+  }
 }
 
 } // namespace
 
+void keepOwnPrecision(runtime::StateTensor &tensor) {
+  tensor.view.dtype = runtime::dtypeOf(tensor.originalType);
+  if (tensor.format)
+    tensor.format = formatOf(tensor);
+}
+
 std::vector<ModelTensor> describeState(std::vector<SourceTensor> tensors, std::optional<DType> amp,
                                        bool train) {
+  std::vector<at::Tensor> values;
+  for (const SourceTensor &tensor : tensors)
+    values.push_back(tensor.value);
+  const std::vector<std::optional<Overlap>> overlaps = findOverlaps(values);
   std::vector<ModelTensor> described;
-  for (SourceTensor &tensor : tensors) {
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    SourceTensor &tensor = tensors[index];
     const at::Tensor &value = tensor.value;
     runtime::StateTensor state{.name = tensor.names.front(),
                                .role = tensor.isParameter ? ir::Role::Parameter : ir::Role::ModuleBuffer,
@@ -75,14 +83,18 @@ std::vector<ModelTensor> describeState(std::vector<SourceTensor> tensors, std::o
       state.view.dtype = *amp;
     if (train && tensor.isParameter && value.requires_grad())
       state.format = formatOf(state);
-    described.push_back({std::move(state), std::move(tensor.names), value.requires_grad()});
-    for (size_t other = 0; other + 1 < described.size(); ++other) {
-      if (overlap(described[other].state.source, value)) {
-        described[other].overlaps = described.back().state.name;
-        described.back().overlaps = described[other].state.name;
-      }
-    }
+    // The optimizer and a working copy need dense memory. Other tensors keep their gaps and repeats.
+    const bool mustBeDense = state.format || runtime::scalarType(state.view.dtype) != state.originalType;
+    if (overlaps[index])
+      share(state, tensors[overlaps[index]->first].names.front(), overlaps[index]->offset);
+    else if (!mustBeDense && !value.is_non_overlapping_and_dense())
+      share(state, state.name, {});
+    ir::Shape strides = runtime::viewOf(value).strides;
+    if (strides == state.view.strides || llvm::is_contained(strides, 0))
+      strides.clear();
+    described.push_back({std::move(state), tensor.names, value.requires_grad(), std::move(strides)});
   }
+  refuseMixedFormats(described);
   return described;
 }
 

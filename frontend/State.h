@@ -11,12 +11,15 @@ struct ModelTensor {
   runtime::StateTensor state;
   std::vector<std::string> names;
   bool requiresGrad = false; ///< As the user had it, even if nothing is trained.
-  std::string overlaps;      ///< The name of a tensor that shared some of its memory, so neither may change.
+  ir::Shape lostStrides; ///< The strides that it came with, if they had gaps that the store does not keep.
 };
 
 /// Under mixed precision, `amp` is the type of the working copies of fp32 parameters with two or more
-/// dimensions. Throws `Failure`.
+/// dimensions, unless they share memory. Throws `Failure`.
 std::vector<ModelTensor> describeState(std::vector<SourceTensor> tensors, std::optional<ir::DType> amp,
                                        bool train);
+
+/// Makes `tensor` its own working copy.
+void keepOwnPrecision(runtime::StateTensor &tensor);
 
 } // namespace memopt::frontend

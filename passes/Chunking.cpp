@@ -47,7 +47,7 @@ void sliceState(Chunk &chunk, Bytes chunkSize) {
   const int64_t limit = roundUp(chunkSize.count / sizes.weight + 1, kMemberElements);
   for (ChunkMember &member : chunk.members) {
     const int64_t elements = member.size.count / sizes.weight;
-    if (elements == 0)
+    if (elements == 0 || member.rule < 0)
       continue;
     const int64_t parts = (elements + limit - 1) / limit;
     const int64_t stride = roundUp((elements + parts - 1) / parts, kMemberElements);
@@ -67,6 +67,27 @@ void sliceState(Chunk &chunk, Bytes chunkSize) {
       member.pieces.push_back(piece);
     }
   }
+}
+
+Bytes roomFor(Bytes size, std::optional<WeightFormat> format) {
+  return format ? Bytes{roundUp(size.count, kMemberElements * elementSizes(*format).weight)} : aligned(size);
+}
+
+/// Places the members one after the other, except that with `overlapping` their weights stay where they are.
+void placeMembers(Chunk &chunk, Bytes chunkSize, bool overlapping) {
+  chunk.size = chunk.gradientSize = {};
+  chunk.slices.clear();
+  for (ChunkMember &member : chunk.members) {
+    if (!overlapping)
+      member.offset = chunk.size;
+    chunk.size = std::max(chunk.size, roomFor(member.offset + member.size, chunk.format));
+    member.pieces.clear();
+    if (member.rule >= 0)
+      member.gradientOffset =
+          std::exchange(chunk.gradientSize, chunk.gradientSize + roomFor(member.size, chunk.format));
+  }
+  if (chunk.format)
+    sliceState(chunk, chunkSize);
 }
 
 DType weightType(WeightFormat format) {
@@ -97,7 +118,7 @@ public:
         members[member.name] = {buffers.size() - 1, &member};
       if (!chunk.format)
         continue;
-      const int64_t elements = chunk.size.count / elementSizes(*chunk.format).weight;
+      const int64_t elements = chunk.gradientSize.count / elementSizes(*chunk.format).weight;
       const Bytes gradientSize{elements * elementSize(gradientType(*chunk.format))};
       made.gradients = graph.addBuffer({gradientSize, Role::Gradient, chunk.name + ".grad"});
       for (size_t slice = 0; slice < chunk.slices.size(); ++slice)
@@ -175,7 +196,7 @@ private:
     node.operands = {flatView(source.buffer, Access::Read, source.dtype, count, source.offset),
                      flatView(chunk.gradients,
                               chunk.collected || options.accumulate ? Access::Write : Access::Define,
-                              gradientType(format), count, place.member->offset.count / weightSize),
+                              gradientType(format), count, place.member->gradientOffset.count / weightSize),
                      flatView(partials, partialTotal == 0 ? Access::Define : Access::Write, DType::F64,
                               partialCount(count), partialTotal),
                      whole(controls, Access::Read)};
@@ -200,15 +221,16 @@ private:
     const WeightFormat format = *layout.chunks[chunk].format;
     const ElementSizes sizes = elementSizes(format);
     const ChunkBuffers &made = buffers[chunk];
-    const int64_t first = member.offset.count / sizes.weight + piece.first;
+    const auto first = [&](Bytes offset) { return offset.count / sizes.weight + piece.first; };
     const auto state = [&](Bytes offset, int elementSize) {
       return flatView(made.slices[piece.slice], Access::Write, DType::U8, piece.count * elementSize,
                       offset.count);
     };
     Node node{.op = builtin::kUpdate.str(), .phase = Phase::Update, .module = member.name};
     node.operands = {
-        flatView(made.weights, Access::Write, weightType(format), piece.count, first),
-        flatView(made.gradients, Access::Read, gradientType(format), piece.count, first),
+        flatView(made.weights, Access::Write, weightType(format), piece.count, first(member.offset)),
+        flatView(made.gradients, Access::Read, gradientType(format), piece.count,
+                 first(member.gradientOffset)),
         state(piece.firstMoment, sizes.moment),
         state(piece.secondMoment, sizes.moment),
         state(piece.master, sizes.master),
@@ -235,14 +257,11 @@ private:
 
 ChunkLayout layOutChunks(const Graph &graph, std::optional<Bytes> chunkSize) {
   const Bytes limit = chunkSize.value_or(defaultChunkSize(graph));
-  ChunkLayout layout;
+  ChunkLayout layout{.chunkSize = limit};
   std::map<std::optional<WeightFormat>, size_t> open;
   for (BufferId id : parametersByFirstUse(graph)) {
     const Buffer &parameter = graph.buffers[id];
-    const Bytes room =
-        parameter.format
-            ? Bytes{roundUp(parameter.size.count, kMemberElements * elementSizes(*parameter.format).weight)}
-            : aligned(parameter.size);
+    const Bytes room = roomFor(parameter.size, parameter.format);
     auto found = open.find(parameter.format);
     if (found == open.end() || layout.chunks[found->second].size + room > limit) {
       found = open.insert_or_assign(parameter.format, layout.chunks.size()).first;
@@ -255,9 +274,30 @@ ChunkLayout layOutChunks(const Graph &graph, std::optional<Bytes> chunkSize) {
     chunk.size += room;
   }
   for (Chunk &chunk : layout.chunks)
-    if (chunk.format)
-      sliceState(chunk, limit);
+    placeMembers(chunk, limit, /*overlapping=*/false);
   return layout;
+}
+
+void shareMemory(ChunkLayout &layout, const SharedRange &range) {
+  Chunk shared;
+  size_t place = layout.chunks.size();
+  for (const auto &[name, offset] : range) {
+    const auto isNamed = [&wanted = name](const ChunkMember &member) { return member.name == wanted; };
+    const auto home = llvm::find_if(layout.chunks,
+                                    [&](const Chunk &chunk) { return llvm::any_of(chunk.members, isNamed); });
+    shared.members.push_back(*llvm::find_if(home->members, isNamed));
+    shared.members.back().offset = offset;
+    if (home->format)
+      shared.format = home->format;
+    place = std::min<size_t>(place, home - layout.chunks.begin());
+    std::erase_if(home->members, isNamed);
+    placeMembers(*home, layout.chunkSize, /*overlapping=*/false);
+  }
+  placeMembers(shared, layout.chunkSize, /*overlapping=*/true);
+  layout.chunks.insert(layout.chunks.begin() + static_cast<std::ptrdiff_t>(place), std::move(shared));
+  std::erase_if(layout.chunks, [](const Chunk &chunk) { return chunk.members.empty(); });
+  for (size_t index = 0; index < layout.chunks.size(); ++index)
+    layout.chunks[index].name = "chunk" + std::to_string(index);
 }
 
 void applyChunks(Graph &graph, const ChunkLayout &layout, const UpdateOptions &options,

@@ -19,6 +19,8 @@ struct ChunkMember {
   Bytes offset, size;        ///< In the chunk's weights.
   int32_t rule = -1;         ///< A trainable parameter's place in the table of rules.
   std::vector<Piece> pieces; ///< Empty for a frozen parameter.
+  /// In the chunk's gradients, were they as wide as the weights. Equals `offset` unless members overlap.
+  Bytes gradientOffset;
 };
 
 /// Parameters of one format, in order of first use. Its weights are one buffer and its gradients another.
@@ -29,6 +31,7 @@ struct Chunk {
   Bytes size;                         ///< Of the weights.
   std::vector<ChunkMember> members;
   std::vector<Bytes> slices;
+  Bytes gradientSize; ///< Were they as wide as the weights.
 
   std::string sliceName(size_t slice) const { return name + ".state" + std::to_string(slice); }
 };
@@ -37,11 +40,19 @@ struct Chunk {
 struct ChunkLayout {
   std::vector<Chunk> chunks;
   int32_t ruleCount = 0;
+  Bytes chunkSize;
 };
 
 /// Lays out every parameter buffer of `graph`, unused ones last. A chunk holds about `chunkSize` bytes of
 /// weights, or one larger parameter; by default that follows from the size of the model.
 ChunkLayout layOutChunks(const ir::Graph &graph, std::optional<Bytes> chunkSize = std::nullopt);
+
+/// The names and offsets of parameters that overlap in one range of memory, in the order of their updates.
+using SharedRange = std::vector<std::pair<std::string, Bytes>>;
+
+/// Moves the parameters of `range` to a chunk of their own, where each keeps its own gradient and optimizer
+/// state. The trainable ones must have one format, and that without a master; the others may have any type.
+void shareMemory(ChunkLayout &layout, const SharedRange &range);
 
 struct UpdateOptions {
   bool needsVerdict = false; ///< Clipping or loss scaling: no update may start before backward ends.

@@ -8,6 +8,7 @@
 #include <ATen/ScalarOps.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
+#include <llvm/ADT/StringSet.h>
 
 namespace memopt::runtime {
 namespace {
@@ -58,6 +59,23 @@ c10::IValue valueOf(const ir::Argument &argument, c10::TypePtr type, c10::Device
   return list;
 }
 
+/// Passes each warning on once. cuDNN's advice to flatten an RNN's weights cannot be followed here.
+class WarningFilter final : public c10::WarningHandler {
+public:
+  WarningFilter() : outer(c10::WarningUtils::get_warning_handler()), guard(this) {}
+
+  void process(const c10::Warning &warning) override {
+    thread_local llvm::StringSet<> heard;
+    if (!warning.msg().starts_with("RNN module weights are not part of") &&
+        heard.insert(warning.msg()).second)
+      outer->process(warning);
+  }
+
+private:
+  c10::WarningHandler *outer;
+  c10::WarningUtils::WarningHandlerGuard guard;
+};
+
 } // namespace
 
 std::string nameOf(const c10::OperatorHandle &op) {
@@ -92,6 +110,7 @@ Stack Operator::bind(const ir::Node &node, c10::Device device,
 void Operator::call(Stack &stack, bool gradMode) const {
   const PlainDispatch plain;
   const c10::AutoGradMode mode(gradMode);
+  const WarningFilter warnings;
   handle->callBoxed(stack);
 }
 

@@ -32,8 +32,12 @@ at::Tensor blankLike(const StateTensor &tensor) {
 
 /// The first value, on the host and laid out as the view is.
 at::Tensor denseSource(const StateTensor &tensor) {
-  const bool ready = tensor.source.is_cpu() && tensor.source.is_non_overlapping_and_dense();
-  return ready ? tensor.source : blankLike(tensor).copy_(tensor.source);
+  const at::Tensor &source = tensor.source;
+  if (tensor.sharesMemory())
+    return source.as_strided({extent(tensor.view).count / source.element_size()}, {1}).cpu();
+  const bool ready =
+      source.is_cpu() && source.is_non_overlapping_and_dense() && !source.is_conj() && !source.is_neg();
+  return ready ? source : blankLike(tensor).copy_(source);
 }
 
 bool isRoundedAndFrozen(const StateTensor &tensor) {
@@ -76,10 +80,21 @@ void Store::add(StateTensor tensor) {
   if (isNew && kept.role != Role::Parameter)
     declare({extent(kept.view), kept.role, kept.name},
             [&kept](std::byte *to) { writeWorkingCopy(kept, to); });
+  if (isNew && kept.sharesMemory())
+    sharedRanges[kept.sharedRange].emplace_back(kept.name, kept.sharedOffset);
+}
+
+void Store::redescribe(const StateTensor &parameter) {
+  assert(chunks.chunks.empty());
+  StateTensor &kept = tensors.at({Role::Parameter, parameter.name});
+  kept.view = parameter.view;
+  kept.format = parameter.format;
 }
 
 void Store::setLayout(passes::ChunkLayout layout) {
   chunks = std::move(layout);
+  for (const auto &[name, range] : sharedRanges)
+    passes::shareMemory(chunks, range);
   for (const passes::Chunk &chunk : chunks.chunks) {
     declare({chunk.size, Role::Parameter, chunk.name, chunk.format},
             [this, &chunk](std::byte *to) { writeWeights(chunk, to); });
@@ -235,7 +250,20 @@ void Store::access(Role role, const std::string &name, bool writes,
     transfer(Direction::ToDevice, entry, data.get());
 }
 
+void Store::readSharedChunk(const passes::Chunk &chunk, std::map<std::string, at::Tensor> &values) {
+  const c10::Storage copy(c10::Storage::use_byte_size_t(), chunk.size.count, c10::GetAllocator(c10::kCPU),
+                          /*resizable=*/true);
+  copyBytes(copy.mutable_data(), contents({Role::Parameter, chunk.name}).get(), chunk.size);
+  for (const passes::ChunkMember &member : chunk.members) {
+    ir::Operand view = tensors.at({Role::Parameter, member.name}).view;
+    view.offset = member.offset.count / ir::elementSize(view.dtype);
+    values[member.name] = tensorOn(copy, view);
+  }
+}
+
 void Store::readChunk(const passes::Chunk &chunk, std::map<std::string, at::Tensor> &values) {
+  if (tensors.at({Role::Parameter, chunk.members.front().name}).sharesMemory())
+    return readSharedChunk(chunk, values);
   const Memory weights = contents({Role::Parameter, chunk.name});
   std::pair<int32_t, Memory> slice{-1, nullptr};
   for (const passes::ChunkMember &member : chunk.members) {

@@ -22,6 +22,11 @@ struct StateTensor {
   at::Tensor source;
   /// Called after each read of the source, so that a mapped file need not stay in memory.
   void (*releaseSource)(const at::TensorBase &) = [](const at::TensorBase &) {};
+  /// Parameters that name one range lie in it at their offsets, and their views keep any gaps.
+  std::string sharedRange;
+  Bytes sharedOffset;
+
+  bool sharesMemory() const { return !sharedRange.empty(); }
 };
 
 class Store {
@@ -39,6 +44,9 @@ public:
 
   /// Registers a tensor, copying nothing yet. One that is known by role and name is ignored.
   void add(StateTensor tensor);
+  /// Changes how a parameter is stored, keeping its first value. Only before the layout is set.
+  void redescribe(const StateTensor &parameter);
+  /// Parameters that share memory move to chunks of their own.
   void setLayout(passes::ChunkLayout layout);
   const passes::ChunkLayout &layout() const { return chunks; }
 
@@ -81,6 +89,7 @@ private:
   void moveToDevice(Entry &entry, Bytes offset);
   Memory contents(const Key &key);
   void readChunk(const passes::Chunk &chunk, std::map<std::string, at::Tensor> &values);
+  void readSharedChunk(const passes::Chunk &chunk, std::map<std::string, at::Tensor> &values);
   void transfer(Direction direction, const Entry &entry, std::byte *host);
 
   std::unique_ptr<Device> backend;
@@ -88,6 +97,7 @@ private:
   Bytes arenaBytes, spillBytes, stagingBytes;
   passes::ChunkLayout chunks;
   std::map<Key, StateTensor> tensors;
+  std::map<std::string, passes::SharedRange> sharedRanges;
   std::map<Key, Entry> entries;
 };
 

@@ -2,6 +2,7 @@
 
 #include "support/Failure.h"
 
+#include <ATen/ExpandUtils.h>
 #include <llvm/ADT/STLExtras.h>
 
 #include <array>
@@ -55,10 +56,19 @@ ir::Operand denseViewOf(const at::TensorBase &tensor, ir::BufferId buffer) {
   view.offset = 0;
   if (tensor.is_non_overlapping_and_dense())
     return view;
-  int64_t stride = 1;
-  for (size_t dim = view.sizes.size(); dim-- > 0; stride *= view.sizes[dim])
-    view.strides[dim] = stride;
+  const std::vector<int64_t> strides = at::infer_dense_strides(tensor.sizes(), tensor.strides());
+  view.strides.assign(strides.begin(), strides.end());
   return view;
+}
+
+void copyInto(at::Tensor target, at::Tensor source) {
+  for (int64_t dim = 0; dim < target.dim(); ++dim) {
+    if (target.stride(dim) == 0 && target.size(dim) > 1) {
+      target = target.narrow(dim, 0, 1);
+      source = source.narrow(dim, 0, 1);
+    }
+  }
+  target.copy_(source);
 }
 
 Bytes extent(const ir::Operand &view) {
@@ -129,7 +139,8 @@ std::string causeOf(const std::exception &error) {
   const auto *torchError = dynamic_cast<const c10::Error *>(&error);
   llvm::StringRef text = torchError ? torchError->what_without_backtrace() : error.what();
   // The interpreter prints its traceback first, and then the cause on a line that names the exception.
-  if (const size_t marker = text.rfind("<--- HERE"); marker != llvm::StringRef::npos) {
+  const char *traceback = text.contains("<--- HERE") ? "<--- HERE" : "in the TorchScript interpreter";
+  if (const size_t marker = text.rfind(traceback); marker != llvm::StringRef::npos) {
     const size_t named = std::min(text.find("Error: ", marker), text.find("Exception: ", marker));
     if (named != llvm::StringRef::npos)
       text = text.substr(named).split(": ").second;

@@ -18,8 +18,11 @@ ir::DType dtypeOf(c10::ScalarType type);
 /// The type and geometry of `tensor`, as a read of `buffer`.
 ir::Operand viewOf(const at::TensorBase &tensor, ir::BufferId buffer = 0);
 
-/// The same for a copy of `tensor` with no gaps or overlaps, in the same order of dimensions if it had none.
+/// The same for a copy of `tensor` with no gaps or overlaps, in the same order of dimensions.
 ir::Operand denseViewOf(const at::TensorBase &tensor, ir::BufferId buffer = 0);
+
+/// As `target.copy_(source)`, but `target` may be expanded where `source` is.
+void copyInto(at::Tensor target, at::Tensor source);
 
 /// The bytes from the start of a view's buffer to the end of its last element.
 Bytes extent(const ir::Operand &view);

@@ -1,0 +1,1 @@
+memopt_test(capture_tests memopt)

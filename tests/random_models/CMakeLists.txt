@@ -1,0 +1,1 @@
+memopt_test(random_model_tests memopt)
