@@ -14,10 +14,12 @@ namespace {
 
 using runtime::Stack;
 
-/// What must keep its gaps and overlaps. Dense copies take less memory, and only a write can tell them apart.
+/// What must keep its gaps and overlaps. Dense copies take less memory, and mostly act the same.
 struct AsGiven {
   bool inputs = false;
   std::vector<size_t> tensors;
+
+  bool any() const { return inputs || !tensors.empty(); }
 };
 
 class StepCapture {
@@ -58,13 +60,28 @@ public:
     });
     recorder.refuseOutsideEffects();
     refuseWritesToRoundedCopies();
-    noteWrittenCopies(inputs);
     captured.graph = std::move(recorder.graph);
     captured.constants = std::move(recorder.constants);
     return std::move(captured);
   }
 
-  AsGiven writtenCopies;
+  /// The dense copies that the model could tell from the originals, as far as `run` has got.
+  AsGiven noticedCopies(const Stack &inputs) const {
+    AsGiven noticed;
+    for (size_t index = 0; index < state.size(); ++index)
+      if (!state[index].lostStrides.empty() && recorder.dependsOnLayout(viewOfState(index).buffer))
+        noticed.tensors.push_back(index);
+    const std::vector<at::Tensor> tensors = runtime::tensorsIn(inputs);
+    const auto hasGaps = [](const at::Tensor &tensor) {
+      return tensor.defined() && !tensor.is_non_overlapping_and_dense();
+    };
+    noticed.inputs =
+        llvm::any_of(inputBuffers,
+                     [this](const auto &input) { return recorder.dependsOnLayout(input.second); }) &&
+        (llvm::any_of(tensors, hasGaps) ||
+         llvm::any_of(findOverlaps(tensors), std::mem_fn(&std::optional<Overlap>::has_value)));
+    return noticed;
+  }
 
 private:
   at::Tensor copyWithStrides(const at::Tensor &tensor, const ir::Shape &strides) {
@@ -75,27 +92,10 @@ private:
     return copy;
   }
 
-  void noteWrittenCopies(const Stack &inputs) {
-    for (size_t index = 0; index < state.size(); ++index)
-      if (!state[index].lostStrides.empty() && recorder.lastWriter(viewOfState(index).buffer))
-        writtenCopies.tensors.push_back(index);
-    if (llvm::none_of(captured.inputs,
-                      [this](const Port &port) { return recorder.lastWriter(port.view.buffer); }))
-      return;
-    const std::vector<at::Tensor> tensors = runtime::tensorsIn(inputs);
-    writtenCopies.inputs =
-        llvm::any_of(tensors,
-                     [](const at::Tensor &tensor) {
-                       return tensor.defined() && !tensor.is_non_overlapping_and_dense();
-                     }) ||
-        llvm::any_of(findOverlaps(tensors), std::mem_fn(&std::optional<Overlap>::has_value));
-  }
-
   /// Gives each input a dense buffer of its own or, `asGiven`, the gaps and the overlaps that it has.
   Stack addInputs(const Stack &inputs, bool asGiven) {
     const std::vector<at::Tensor> tensors = runtime::tensorsIn(inputs);
     const std::vector<std::optional<Overlap>> overlaps = findOverlaps(tensors);
-    std::map<size_t, ir::BufferId> buffers;
     for (size_t index = 0; index < tensors.size(); ++index) {
       if (!tensors[index].defined())
         continue;
@@ -103,8 +103,8 @@ private:
       const Overlap place = (asGiven ? overlaps[index] : std::nullopt).value_or(Overlap{index});
       const std::string name = "input" + std::to_string(place.first);
       if (place.first == index)
-        buffers[index] = recorder.graph.addBuffer({{}, ir::Role::Input, name});
-      view.buffer = buffers.at(place.first);
+        inputBuffers[index] = recorder.graph.addBuffer({{}, ir::Role::Input, name});
+      view.buffer = inputBuffers.at(place.first);
       view.offset = place.offset.count / ir::elementSize(view.dtype);
       Bytes &size = recorder.graph.buffers[view.buffer].size;
       size = std::max(size, runtime::extent(view));
@@ -186,21 +186,28 @@ private:
   const StepOptions &options;
   Recorder recorder;
   Captured captured;
+  std::map<size_t, ir::BufferId> inputBuffers; ///< By the first input in each.
 };
 
 } // namespace
 
 Captured capture(Source &source, const std::vector<ModelTensor> &state, const Stack &inputs,
                  const StepOptions &options, Profiler &profiler) {
-  AsGiven written;
+  AsGiven noticed;
   {
     StepCapture onDenseCopies(state, options, profiler);
-    Captured captured = onDenseCopies.run(source, inputs, {});
-    written = onDenseCopies.writtenCopies;
-    if (!written.inputs && written.tensors.empty())
-      return captured;
+    try {
+      Captured captured = onDenseCopies.run(source, inputs, {});
+      noticed = onDenseCopies.noticedCopies(inputs);
+      if (!noticed.any())
+        return captured;
+    } catch (const Failure &) {
+      noticed = onDenseCopies.noticedCopies(inputs);
+      if (!noticed.any())
+        throw;
+    }
   }
-  return StepCapture(state, options, profiler).run(source, inputs, written);
+  return StepCapture(state, options, profiler).run(source, inputs, noticed);
 }
 
 } // namespace memopt::frontend

@@ -67,6 +67,8 @@ void Recorder::dispatch(const c10::OperatorHandle &op, Stack &stack) {
   const std::string &name = op.schema().name();
   if (name == "aten::_efficientzerotensor")
     return c10::Dispatcher::singleton().findSchemaOrThrow("aten::zeros", "").callBoxed(stack);
+  if (name.starts_with("aten::as_strided") && isStandIn(arguments[0].toTensor()))
+    restrided.insert(operandOf(arguments[0].toTensor()).buffer);
   if (runsForReal(op, arguments))
     return runForReal(op, stack);
   if (isComposite(op, device()) && name != "aten::_has_compatible_shallow_copy_type")

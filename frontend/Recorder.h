@@ -10,6 +10,8 @@
 #include "frontend/Profiler.h"
 #include "runtime/Store.h"
 
+#include <unordered_set>
+
 namespace memopt::frontend {
 
 enum class MaskKind : uint8_t { Other, HidesNothing, Causal };
@@ -34,6 +36,11 @@ public:
 
   /// The last call that changed `buffer`, or null.
   const ir::Node *lastWriter(ir::BufferId buffer) const;
+
+  /// Whether the model has written to `buffer` or named strides for it, and so could notice another layout.
+  bool dependsOnLayout(ir::BufferId buffer) const {
+    return writes.contains(buffer) || restrided.contains(buffer);
+  }
 
   /// The value of a stand-in that follows from constants alone.
   std::optional<at::Tensor> knownValue(const at::Tensor &tensor) const;
@@ -82,6 +89,7 @@ private:
   std::unordered_map<const c10::StorageImpl *, c10::Storage> madeForReal; ///< By calls that were folded.
   std::unordered_map<std::string, ir::Operand> constantViews;
   std::unordered_map<ir::BufferId, std::pair<int32_t, size_t>> writes; ///< Its version and last writer.
+  std::unordered_set<ir::BufferId> restrided;
   int32_t draws = 0;
 };
 

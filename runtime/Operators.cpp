@@ -111,6 +111,9 @@ void Operator::call(Stack &stack, bool gradMode) const {
   const PlainDispatch plain;
   const c10::AutoGradMode mode(gradMode);
   const WarningFilter warnings;
+  // A boxed kernel with several `out=` results drops its arguments before it has taken them as results.
+  const c10::FunctionSchema &schema = handle->schema();
+  const Stack keptAlive = schema.returns().size() > 1 && schema.is_mutable() ? stack : Stack();
   handle->callBoxed(stack);
 }
 
