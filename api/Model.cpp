@@ -4,9 +4,12 @@
 #include "api/Session.h"
 #include "api/Settings.h"
 #include "api/StoredPlan.h"
+#include "api/Trace.h"
 #include "ir/Text.h"
+#include "passes/LayoutWaste.h"
 #include "runtime/Calibration.h"
 #include "runtime/Tensors.h"
+#include "solver/ChunkSearch.h"
 
 #include <cmath>
 
@@ -135,6 +138,40 @@ Model optimize(Function function, const std::vector<at::Tensor> &tensors, const 
   for (const at::Tensor &tensor : tensors)
     named.emplace_back(std::to_string(named.size()), tensor);
   return optimize(std::move(function), named, example, options);
+}
+
+MemoryTrace traceMemory(const torch::jit::Module &module, const Inputs &example, const Options &options) {
+  return guarded([&] { return api::trace(frontend::makeScriptSource(module), example, options); });
+}
+
+MemoryTrace traceMemory(Function function, const NamedTensors &tensors, const Inputs &example,
+                        const Options &options) {
+  return guarded([&] {
+    return api::trace(frontend::makeCallableSource(std::move(function), tensors), example, options);
+  });
+}
+
+ChunkConfiguration searchChunks(const std::vector<int64_t> &sizes, const ChunkSearchOptions &options) {
+  llvm::Expected<solver::ChunkChoice> found =
+      solver::searchChunkSize(sizes, {options.searchRangeM, options.searchInterval, options.minChunkSizeM,
+                                      options.filterExlargeParams, options.worldSize});
+  if (!found)
+    throw Error(llvm::toString(found.takeError()));
+  return {found->size,   found->keepGathered, found->total,
+          found->wasted, found->trueWasted,   passes::layoutWaste(sizes)};
+}
+
+ChunkConfiguration searchChunks(const torch::jit::Module &module, const ChunkSearchOptions &options) {
+  return guarded([&] {
+    frontend::TensorTable table;
+    for (const auto &parameter : module.named_parameters())
+      table.add(parameter.name, parameter.value, /*isParameter=*/true);
+    std::vector<int64_t> sizes;
+    sizes.reserve(table.tensors.size());
+    for (const frontend::SourceTensor &tensor : table.tensors)
+      sizes.push_back(tensor.value.numel());
+    return searchChunks(sizes, options);
+  });
 }
 
 int64_t totalMemory(Backend device) {

@@ -17,6 +17,13 @@ public:
   /// Runs a batch and undoes it, to learn the order of its calls and what they need. Throws `BudgetError`.
   void rehearse(const Inputs &inputs, Purpose purpose);
 
+  /// `watcher` hears of each later call.
+  void watch(std::function<void(const frontend::PagedRun::Finished &)> watcher) {
+    run.afterCall = std::move(watcher);
+  }
+  /// One paged tensor for each of the compiler's.
+  llvm::ArrayRef<at::Tensor> modelTensors() const { return tensors; }
+
   BatchResult train(const Inputs &inputs) override;
   c10::IValue evaluate(const Inputs &inputs, Purpose purpose) override;
   void settle() override { state.settle(); }

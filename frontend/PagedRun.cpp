@@ -3,6 +3,7 @@
 #include "frontend/Overlap.h"
 #include "frontend/Schemas.h"
 #include "runtime/Tensors.h"
+#include "runtime/WarningFilter.h"
 #include "support/Failure.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -30,6 +31,7 @@ bool mayAllocate(const c10::OperatorHandle &op, c10::Device device) {
 
 void callKernel(const c10::OperatorHandle &op, Stack &stack) {
   const runtime::PlainDispatch plain;
+  const runtime::WarningFilter warnings;
   op.callBoxed(stack);
 }
 
@@ -163,6 +165,8 @@ void PagedRun::runPaged(const c10::OperatorHandle &op, Stack &stack) {
     if (page && &tensor == &tensors.front())
       page->recipe = std::move(recipe);
   }
+  if (afterCall)
+    afterCall({runtime::nameOf(op), module, phase, tensors, pager.statistics()});
 }
 
 /// A recipe for the call's first result.

@@ -31,6 +31,15 @@ public:
   /// Hears of each write to a page of state, before it happens.
   std::function<void(runtime::Page &)> beforeStateWrite;
 
+  /// A call that has just run, while its arguments are still alive.
+  struct Finished {
+    std::string op, module;
+    ir::Phase phase;
+    llvm::ArrayRef<at::Tensor> tensors; ///< Its results and arguments.
+    runtime::Pager::Statistics statistics;
+  };
+  std::function<void(const Finished &)> afterCall; ///< May be empty.
+
   /// Blames `op`, which has just run, if the pager's largest call has grown.
   void noteSize(const std::string &op);
 

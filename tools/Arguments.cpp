@@ -208,6 +208,36 @@ CLI::App &addCommand(CLI::App &app, Arguments &a, Command command, const char *n
   return *app.add_subcommand(name, help)->callback([&a, command] { a.command = command; });
 }
 
+void addMemoryCommands(CLI::App &app, Arguments &a) {
+  CLI::App &trace = addCommand(app, a, Command::Trace, "trace", "Show where a training step's memory goes");
+  addModelFlags(trace, a);
+  for (const char *flag : {"--solver", "--mode", "--no-cuda-graphs", "--timeline"})
+    trace.remove_option(trace.get_option(flag));
+  trace.get_option("--recompute")->description("With always, trace the plan for --budget (default: never)");
+
+  CLI::App &chunks =
+      addCommand(app, a, Command::Chunks, "chunks", "Search for a chunk size as ColossalAI does");
+  addFile(chunks, "MODEL", a.file, "A TorchScript module");
+  auto storeSizes = [&a](const std::string &text) {
+    llvm::SmallVector<llvm::StringRef> words;
+    llvm::StringRef(text).split(words, ',');
+    a.sizes.clear();
+    for (llvm::StringRef word : words)
+      a.sizes.push_back(numberOf<int64_t>("--sizes", word, {0, 1e15, "element counts, as in 4096,64,64"}));
+  };
+  chunks
+      .add_option_function<std::string>("--sizes", storeSizes, "The parameters' element counts, for no model")
+      ->type_name("N,N,...");
+  constexpr Range kMillions{0, 1e9, "a number from 0 to 1e9"};
+  addNumber(chunks, "--search-range-m", a.searchRangeM, kMillions, "In 2^20 elements (default: 32)");
+  addNumber(chunks, "--search-interval", a.searchInterval, kCount, "In elements (default: 1024)");
+  addNumber(chunks, "--min-chunk-size-m", a.minChunkSizeM, kMillions, "In 2^20 elements (default: 32)");
+  chunks.add_flag("--filter-exlarge-params,!--no-filter-exlarge-params", a.filterExlargeParams,
+                  "Leave outsized parameters out of the search (default: on)");
+  addNumber(chunks, "--world-size", a.worldSize, kCount, "The size is a multiple of this (default: 1)");
+  addJson(chunks, a);
+}
+
 void addCommands(CLI::App &app, Arguments &a) {
   CLI::App &demo = addCommand(app, a, Command::Demo, "demo", "Train a small GPT-2 in a third of its memory");
   addPlanFlags(demo, a);
@@ -237,6 +267,8 @@ void addCommands(CLI::App &app, Arguments &a) {
   addNumber(run, "--steps", a.steps, kCount, "Runs to make (default: one for each batch)");
   addFile(run, "-o,--output", a.output, "Save the result, or the list of them, for torch.load");
   addSeed(run, a);
+
+  addMemoryCommands(app, a);
 
   CLI::App &pack =
       addCommand(app, a, Command::Pack, "pack", "Place buffers with known lifetimes in an arena");

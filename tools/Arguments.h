@@ -10,7 +10,7 @@
 
 namespace memopt::tool {
 
-enum class Command : uint8_t { Demo, Optimize, Train, Run, Pack, Passes, Machine };
+enum class Command : uint8_t { Demo, Optimize, Train, Run, Trace, Chunks, Pack, Passes, Machine };
 
 /// Words from a fixed set, such as `device`, have been checked and are in their usual spelling.
 struct Arguments {
@@ -30,6 +30,11 @@ struct Arguments {
   std::vector<std::string> noDecay;
   std::vector<std::pair<std::string, double>> learningRateFactors;
   std::optional<int> accumulate;
+
+  std::vector<int64_t> sizes;
+  std::optional<double> searchRangeM, minChunkSizeM;
+  std::optional<int64_t> searchInterval, worldSize;
+  bool filterExlargeParams = true;
 
   Bytes capacity;
   std::vector<std::string> passes;

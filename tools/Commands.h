@@ -25,7 +25,7 @@ public:
   Bytes minimum;
 };
 
-/// `demo`, `optimize`, `train`, `run` and `machine`: all that need LibTorch.
+/// `demo`, `optimize`, `train`, `run`, `trace`, `chunks` and `machine`: all that need LibTorch.
 Json runModelCommand(const Arguments &arguments);
 
 Json runPack(const Arguments &arguments);

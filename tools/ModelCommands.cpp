@@ -3,6 +3,7 @@
 #include "tools/Console.h"
 #include "tools/DemoModel.h"
 #include "tools/Interruption.h"
+#include "tools/MemoryCommands.h"
 #include "tools/Steps.h"
 #include "tools/Summary.h"
 #include "tools/Tensors.h"
@@ -116,7 +117,7 @@ struct Job {
 Job loadJob(const Arguments &arguments) {
   ModelFile file = loadModel(arguments.file);
   bool planned = !file.plan.empty();
-  if (!planned && !arguments.budget && !arguments.sweep)
+  if (!planned && !arguments.budget && !arguments.sweep && arguments.command != Command::Trace)
     throw UsageError("--budget is required, since " + arguments.file + " has no plan",
                      "give a size such as --budget 8GiB, or --budget auto for nearly all free memory");
   Options options = withFlags(planned ? storedOptions(file.plan) : Options{}, arguments);
@@ -264,6 +265,11 @@ Json optimizeOnly(const Arguments &arguments) {
   return result;
 }
 
+Json trace(const Arguments &arguments) {
+  const Job job = loadJob(arguments);
+  return describeTrace(traceMemory(job.module, job.batches.front(), job.options));
+}
+
 Json demo(const Arguments &arguments) {
   constexpr int64_t kSteps = 40;
   Options options = withFlags({.clip = 1}, arguments);
@@ -330,6 +336,10 @@ Json runModelCommand(const Arguments &arguments) try {
     writeMachine(arguments);
     return {};
   }
+  if (arguments.command == Command::Chunks)
+    return runChunks(arguments);
+  if (arguments.command == Command::Trace)
+    return trace(arguments);
   Json result = dispatch(arguments);
   result["host_bytes"] = peakHostBytes();
   printSummary(result);

@@ -13,6 +13,7 @@ public:
   void *allocate(Bytes size) override {
     PagePtr page = call.pager.makePage(size, ir::Role::Temporary, 0);
     call.pin(page);
+    mostPinned = std::max(mostPinned, call.pinnedBytes);
     std::byte *address = call.pager.makeUsable(*page, ir::Access::Define);
     call.allocations[address] = std::move(page);
     return address;
@@ -27,6 +28,8 @@ public:
     call.unpin(*page);
     return true;
   }
+
+  Bytes mostPinned;
 
 private:
   Call &call;
@@ -96,8 +99,10 @@ std::byte *Pager::Call::use(const PagePtr &page, ir::Access access) {
 }
 
 void Pager::Call::run(llvm::function_ref<void()> kernel) {
-  const Scope scope(*this);
+  const Bytes operands = pinnedBytes;
+  Scope scope(*this);
   kernel();
+  pager.stats.lastKernel = std::max(scope.mostPinned, operands) - operands;
 }
 
 PagePtr Pager::Call::takeAllocation(const void *address) {

@@ -24,6 +24,7 @@ public:
     Bytes peak;             ///< The end of the highest range ever used.
     Bytes live, livePeak;   ///< Pages other than state, wherever they are.
     Bytes largestCall;      ///< The most that one call has had pinned.
+    Bytes lastKernel;       ///< The most that the last kernel had allocated at once.
     Bytes toDevice, toHost; ///< These and the rest count from the start of the step.
     Bytes offloaded, recomputed;
     Bytes usedFromHost;

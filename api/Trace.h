@@ -1,0 +1,12 @@
+/// \file
+/// The memory tracer. Throws `Failure` or `BudgetError`.
+#pragma once
+
+#include "frontend/Source.h"
+#include "memopt/memory.h"
+
+namespace memopt::api {
+
+MemoryTrace trace(std::unique_ptr<frontend::Source> source, const Inputs &example, const Options &given);
+
+} // namespace memopt::api
