@@ -118,12 +118,17 @@ void PlannedEngine::activate(Plan &plan) {
     throw Failure("the plan needs " + toString(arena) + ", and this device has " +
                       toString(planner.arenaLimit()),
                   "lower the budget");
-  // An executor holds addresses, so none survives a move of the arena or of a resident.
-  if (arena > store.arenaSize() || residentsAmong(planned.buffers) != residentsAmong(store.residents()))
+  // An executor holds addresses, so none survives a move of the arena, of a resident or of the spill space.
+  const Bytes spill = plan.compiled.summary.offloaded;
+  if (arena > store.arenaSize() || spill > largestSpill ||
+      residentsAmong(planned.buffers) != residentsAmong(store.residents()))
     for (Plan &other : plans)
       other.executor.reset();
+  largestSpill = std::max(largestSpill, spill);
+  // Growing moves every resident, so a model with several plans takes a quarter more than it needs.
   if (arena > store.arenaSize())
-    store.resizeArena(plans.size() == 1 ? arena : planner.arenaLimit());
+    store.resizeArena(plans.size() == 1 ? arena
+                                        : std::min(planner.arenaLimit(), arena + Bytes{arena.count / 4}));
   store.arrange(planned.buffers);
   plan.executor = std::make_unique<runtime::Executor>(planned, store, options.cudaGraphs);
 }

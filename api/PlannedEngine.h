@@ -47,7 +47,7 @@ private:
   Plan *pending = nullptr;          ///< The plan whose deferred updates have not run yet.
   std::vector<int32_t> accumulated; ///< The parameters whose gradients are being accumulated.
   int64_t uses = 0, epoch = 0;
-  Bytes highest;
+  Bytes highest, largestSpill;
   bool tracing = false;
   std::string measuredTimeline;
 };

@@ -5,6 +5,7 @@
 #include "ir/Verifier.h"
 #include "support/Failure.h"
 
+#include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
 #include <llvm/Support/xxhash.h>
 #include <nlohmann/json.hpp>
@@ -67,6 +68,35 @@ void readOptimizerOptions(const Json &stored, Options &options) {
   stored.at("loss_scale_growth_interval").get_to(options.lossScaleGrowthInterval);
   if (stored.contains("weight_decay"))
     options.weightDecay = stored.at("weight_decay").get<double>();
+}
+
+/// Undoes planning and compares. The verifier has tied each replay to its original, but cannot know whether
+/// the originals are the model's.
+bool isPlanOf(ir::Graph planned, ir::Graph logical) {
+  const auto count = static_cast<ir::BufferId>(logical.buffers.size());
+  if (std::ssize(planned.buffers) < count)
+    return false;
+  for (const ir::Buffer &added : llvm::drop_begin(planned.buffers, count))
+    if (!added.name.empty() || added.resident)
+      return false;
+  std::erase_if(planned.nodes,
+                [](const ir::Node &node) { return node.kind != ir::NodeKind::Call || node.replays; });
+  for (ir::Node &node : planned.nodes) {
+    node.lane = Lane::Compute;
+    node.deferred = false;
+    for (ir::Operand &operand : node.operands) {
+      operand.buffer = planned.buffers[operand.buffer].copyOf.value_or(operand.buffer);
+      if (operand.buffer >= count)
+        return false;
+    }
+  }
+  planned.buffers.resize(count);
+  for (ir::Buffer &buffer : planned.buffers)
+    buffer.resident.reset();
+  planned.budget = logical.budget;
+  for (ir::Graph *graph : {&planned, &logical})
+    std::ranges::sort(graph->nodes, {}, &ir::Node::id);
+  return fingerprint(std::move(planned)) == fingerprint(std::move(logical));
 }
 
 template <class Read> auto readHeader(const std::string &text, Read &&read) {
@@ -142,6 +172,8 @@ ir::Graph restorePlan(const std::string &text, const ir::Graph &logical, const O
   llvm::Error error = planned ? ir::verify(*planned, ir::Stage::Planned) : planned.takeError();
   if (error)
     throw Failure("the stored plan is not valid: " + llvm::toString(std::move(error)));
+  if (!isPlanOf(*planned, logical))
+    throw Failure("the stored plan makes other calls than the model does");
   if (planned->budget > Bytes{*options.budget})
     throw Failure("the stored plan exceeds the budget");
   return std::move(*planned);

@@ -54,8 +54,12 @@ void Interceptor::intercept(llvm::function_ref<void()> work) {
 
 void Interceptor::handle(const c10::OperatorHandle &op, runtime::Stack &stack) {
   locateCall();
+  keepingFailures([&] { dispatch(op, stack); });
+}
+
+void Interceptor::keepingFailures(llvm::function_ref<void()> work) {
   try {
-    dispatch(op, stack);
+    work();
   } catch (const Failure &) {
     failure = std::current_exception();
     throw;

@@ -24,6 +24,9 @@ public:
   /// The dispatcher's entry: replaces the arguments on `stack` with the results.
   void handle(const c10::OperatorHandle &op, runtime::Stack &stack);
 
+  /// Runs part of a rewrite, so that a `Failure` reaches `intercept` as it was thrown.
+  void keepingFailures(llvm::function_ref<void()> work);
+
   /// A tensor on the device with the present value of a real one.
   virtual at::Tensor addConstant(const at::Tensor &value) = 0;
 

@@ -243,13 +243,19 @@ private:
 void Profiler::setScratch(std::byte *start, Bytes size) {
   scratch = start;
   scratchSize = size;
+  constexpr int64_t kRemembered = 16;
+  ++captures;
+  std::erase_if(profiles,
+                [&](const auto &known) { return known.second.lastCapture + kRemembered < captures; });
 }
 
 const Profile &Profiler::profile(const ir::Graph &graph, const ir::Node &call) {
   std::string signature = signatureOf(graph, call);
-  if (const auto found = profiles.find(signature); found != profiles.end())
-    return found->second;
-  return profiles.emplace(std::move(signature), run(graph, call)).first->second;
+  auto found = profiles.find(signature);
+  if (found == profiles.end())
+    found = profiles.emplace(std::move(signature), Known{run(graph, call)}).first;
+  found->second.lastCapture = captures;
+  return found->second.profile;
 }
 
 Profile Profiler::run(const ir::Graph &graph, const ir::Node &call) {

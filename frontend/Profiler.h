@@ -43,6 +43,7 @@ class Profiler {
 public:
   Profiler(runtime::Device &device, solver::Machine machine) : device(device), machine(std::move(machine)) {}
 
+  /// Starts a capture. Signatures that no recent capture used are forgotten.
   void setScratch(std::byte *start, Bytes size);
 
   /// `call` has its arguments but no results yet. Calls of one signature share one run.
@@ -60,7 +61,12 @@ private:
   solver::Machine machine;
   std::byte *scratch = nullptr;
   Bytes scratchSize;
-  std::unordered_map<std::string, Profile> profiles;
+  struct Known {
+    Profile profile;
+    int64_t lastCapture = 0;
+  };
+  std::unordered_map<std::string, Known> profiles;
+  int64_t captures = 0;
 };
 
 } // namespace memopt::frontend

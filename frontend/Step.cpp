@@ -6,6 +6,7 @@
 #include <ATen/autocast_mode.h>
 #include <llvm/ADT/ScopeExit.h>
 #include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/variable.h>
 
 namespace memopt::frontend {
 namespace {
@@ -39,6 +40,14 @@ bool sameOrder(const at::Tensor &a, const at::Tensor &b) {
     if (a.size(dim) > 1 && a.stride(dim) != b.stride(dim))
       return false;
   return true;
+}
+
+/// LibTorch only empties the hook's slot, and every later backward pass would walk over it.
+void removeHook(const at::Tensor &leaf, unsigned position) {
+  leaf.remove_hook(position);
+  auto &hooks = *torch::autograd::impl::get_autograd_meta(leaf)->cpp_hooks_list_;
+  while (!hooks.empty() && !hooks.back())
+    hooks.pop_back();
 }
 
 } // namespace
@@ -80,7 +89,7 @@ void runBackward(Interceptor &interceptor, const at::Tensor &loss, const at::Ten
   std::vector<unsigned> hooks;
   const auto unhook = llvm::make_scope_exit([&] {
     for (size_t index = 0; index < hooks.size(); ++index)
-      trained[index].remove_hook(hooks[index]);
+      removeHook(trained[index], hooks[index]);
   });
   for (size_t index = 0; index < leaves.size(); ++index) {
     const at::Tensor &leaf = leaves[index];

@@ -187,7 +187,7 @@ Machine calibrate(Device &device, std::byte *scratch, Bytes scratchSize) {
   const Memory own = ownScratch ? mapPages(size) : nullptr;
   const std::shared_ptr<void> active = device.activate();
   Machine machine = Calibrator(device, ownScratch ? own.get() : scratch, size).run();
-  if (!file.empty() && (ownScratch || size * 2 >= kCalibrationBytes)) {
+  if (!file.empty() && !device.wantsPoison() && (ownScratch || size * 2 >= kCalibrationBytes)) {
     try {
       std::filesystem::create_directories(file.parent_path());
       writeFile(file, describe(machine));

@@ -1,6 +1,7 @@
 #include "runtime/Operators.h"
 
 #include "runtime/Tensors.h"
+#include "runtime/WarningFilter.h"
 #include "support/Failure.h"
 
 #include <ATen/Context.h>
@@ -8,7 +9,6 @@
 #include <ATen/ScalarOps.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
-#include <llvm/ADT/StringSet.h>
 
 namespace memopt::runtime {
 namespace {
@@ -58,23 +58,6 @@ c10::IValue valueOf(const ir::Argument &argument, c10::TypePtr type, c10::Device
     list.push_back(valueOf(item, list.elementType(), device, tensorFor));
   return list;
 }
-
-/// Passes each warning on once. cuDNN's advice to flatten an RNN's weights cannot be followed here.
-class WarningFilter final : public c10::WarningHandler {
-public:
-  WarningFilter() : outer(c10::WarningUtils::get_warning_handler()), guard(this) {}
-
-  void process(const c10::Warning &warning) override {
-    thread_local llvm::StringSet<> heard;
-    if (!warning.msg().starts_with("RNN module weights are not part of") &&
-        heard.insert(warning.msg()).second)
-      outer->process(warning);
-  }
-
-private:
-  c10::WarningHandler *outer;
-  c10::WarningUtils::WarningHandlerGuard guard;
-};
 
 } // namespace
 

@@ -15,6 +15,7 @@ constexpr int kFull = 128;
 constexpr double kSlackShares[] = {0, 1.0 / 64, 1.0 / 32, 1.0 / 16, 1.0 / 8, 1.0 / 4, 1.0 / 2};
 constexpr double kSegmentShares[] = {1.0 / 64, 1.0 / 32, 1.0 / 16,
                                      1.0 / 8,  1.0 / 4,  1.0 / 2};           ///< Of the budget.
+constexpr int kShortestForcedSegment = 3;                                    ///< An index into those.
 constexpr double kTailShares[] = {0, 1.0 / 256, 1.0 / 16, 1.0 / 8, 1.0 / 4}; ///< Of the budget.
 
 /// The room first left for the packer's waste, as a share of the budget.
@@ -72,6 +73,9 @@ Search::Search(const Problem &problem, Drafter &drafter) : problem(problem), dra
   ranges[EarlyStreamed] = problem.overlap ? upTo(trains, kFull + 1) : Range{kFull, kFull};
   ranges[Slack] = upTo(problem.overlap, std::size(kSlackShares));
   ranges[Segment] = upTo(replays, std::size(kSegmentShares));
+  // Barriers between all calls would leave nothing to replay, and be the fastest way to obey.
+  if (replays && always)
+    ranges[Segment].low = kShortestForcedSegment;
   ranges[SparedTail] = upTo(replays && !always, std::size(kTailShares));
   ranges[Spread] = upTo(places, 2);
   ranges[StateLast] = upTo(places && trains, 2);

@@ -70,7 +70,10 @@ int chooseThreads() {
     std::fprintf(stderr, "warning: ignoring MEMOPT_THREADS=%s; set it to a number from 1 to %d\n", text,
                  kMostThreads);
   }
-  return std::max(1, std::min(coresByAffinity(), coresByQuota()));
+  // A few threads saturate memory. One core is left for the thread that launches kernels, since a worker that
+  // it displaced would hold up a whole update.
+  const int cores = std::min(coresByAffinity(), coresByQuota());
+  return std::max(1, cores >= 8 ? cores - 1 : cores);
 }
 
 void relax() {

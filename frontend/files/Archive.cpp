@@ -1,7 +1,10 @@
 #include "frontend/files/Archive.h"
 
+#include "frontend/files/Pickle.h"
 #include "support/Failure.h"
 
+#include <ATen/EmptyTensor.h>
+#include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringRef.h>
 #include <torch/csrc/jit/serialization/storage_context.h>
 
@@ -47,6 +50,16 @@ bool hasZipDirectory(const MappedFile &file) {
   std::string bytes = bytesAt(file, file.size() - tail, tail);
   size_t entry = bytes.rfind("PK\5\6");
   return entry != std::string::npos && entry + 22 <= bytes.size();
+}
+
+bool liesInItsStorage(const at::Tensor &tensor) {
+  if (!tensor.defined() || tensor.layout() != c10::kStrided || !tensor.has_storage())
+    return true;
+  const auto isNegative = [](int64_t number) { return number < 0; };
+  return llvm::none_of(tensor.sizes(), isNegative) && llvm::none_of(tensor.strides(), isNegative) &&
+         tensor.storage_offset() >= 0 &&
+         at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.element_size(),
+                                          tensor.storage_offset()) <= tensor.storage().nbytes();
 }
 
 } // namespace
@@ -106,6 +119,8 @@ c10::Storage Archive::wholeStorage(const std::string &record) {
 c10::IValue Archive::unpickle(const std::string &name, torch::jit::TypeResolver resolveType,
                               torch::jit::ObjLoader loadObject) {
   std::string pickle = text(name + ".pkl");
+  // LibTorch's reader allocates whatever a damaged length or index asks for, so check those first.
+  (void)Pickle(pickle);
   std::string_view rest = pickle;
   auto readPickle = [&](char *into, size_t count) {
     count = rest.copy(into, count);
@@ -128,6 +143,11 @@ c10::IValue Archive::unpickle(const std::string &name, torch::jit::TypeResolver 
   for (const auto &[key, size] : records)
     if (storages->hasStorage(key) && storages->getStorage(key).nbytes() > size)
       throw std::runtime_error("the record " + name + "/" + key + " is shorter than its tensor");
+  value.visit([](const c10::IValue &part) {
+    if (part.isTensor() && !liesInItsStorage(part.toTensor()))
+      throw std::runtime_error("a tensor reaches outside its record");
+    return part.isCustomClass();
+  });
   return value;
 }
 

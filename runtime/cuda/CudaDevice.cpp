@@ -86,6 +86,7 @@ public:
   Bytes contextMemory() const override { return totalMemory() - freeMemory() - *inArenas; }
 
   Memory allocateArena(Bytes size) override {
+    const c10::cuda::CUDAGuard onDevice(index);
     void *address = nullptr;
     if (cudaMalloc(&address, size.count) != cudaSuccess) {
       (void)cudaGetLastError();
@@ -113,8 +114,14 @@ public:
   }
 
   std::shared_ptr<void> activate() override {
+    const cudaStream_t callers = c10::cuda::getCurrentCUDAStream(index);
     auto guard = std::make_shared<c10::cuda::CUDAStreamGuard>(
         c10::cuda::getStreamFromExternal(stream(Lane::Compute), index));
+    check(cudaSetDevice(index), "choosing the GPU"); // Gives a new thread its context.
+    // The caller's own kernels may still be writing the batch.
+    const CudaEvent ready(cudaEventDisableTiming);
+    check(cudaEventRecord(ready.handle, callers), "recording an event");
+    wait(Lane::Compute, ready);
     // These keep a workspace for the life of the thread, which must not come from an arena.
     at::cuda::getCurrentCUDABlasHandle();
     at::cuda::getCUDABlasLtWorkspace();
@@ -247,7 +254,8 @@ private:
     return {{static_cast<int64_t>(free)}, {static_cast<int64_t>(total)}};
   }
 
-  static Memory pin(Bytes size) {
+  Memory pin(Bytes size) const {
+    const c10::cuda::CUDAGuard onDevice(index);
     Memory pages = mapPages(size);
     touchPages(pages.get(), size);
     check(cudaHostRegister(pages.get(), size.count, cudaHostRegisterMapped), "pinning host memory");

@@ -27,6 +27,9 @@ HostLane::HostLane(cudaStream_t relay, Memory pinned)
       writeValue(driverFunction<StreamOperation>("cuStreamWriteValue32")) {}
 
 void HostLane::enqueue(std::function<void()> task) {
+  if (abandoned)
+    throw Failure("an earlier CUDA failure has left the model's state incomplete",
+                  "resume from a checkpoint");
   worker.push([this, task = std::move(task)] {
     if (!abandoned)
       task();

@@ -20,6 +20,9 @@ constexpr int64_t kUnknown = INT64_MAX / 2;
 
 /// How far off the page's next use is. Without a guess, the longer unused is taken to be the farther.
 int64_t Pager::distance(const Page &page) const {
+  // It may yet spare several of its dependants their copies, so it should outlast them.
+  if (page.dead && page.holders == 0)
+    return order->position() + kDependantsReach;
   int64_t next = kUnknown - page.lastUse;
   if (!page.dead && page.nextUse && *page.nextUse >= order->position())
     next = *page.nextUse;

@@ -25,7 +25,7 @@ FIRST_STEP = 2e-3  # No update has amplified the noise yet.
 FP32 = Tolerance(loss=2e-5, norm=1e-3, matrix=0.01, vectors=0.03)
 COARSE = Tolerance(loss=4e-3, norm=3e-2, matrix=0.2, vectors=0.7)
 CHAOTIC = Tolerance(loss=4e-2, norm=0.1, matrix=0.7, vectors=0.7)
-CONVOLUTIONAL = ("resnet_batchnorm", "vit")  # On CUDA, convolutions round to TF32.
+CONVOLUTIONAL = ("resnet_batchnorm", "channels_last", "vit")  # On CUDA, convolutions round to TF32.
 
 
 def tolerance_for(model, settings):

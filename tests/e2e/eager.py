@@ -64,7 +64,7 @@ class Masters:
     def take_gradients(self, share):
         for parameter, master in self.pairs:
             if parameter.grad is not None:
-                gradient = parameter.grad.to(master.dtype) * share
+                gradient = parameter.grad.to_dense().to(master.dtype) * share
                 master.grad = gradient if master.grad is None else master.grad + gradient
                 parameter.grad = None
 

@@ -36,7 +36,7 @@ class StridedWeights(Base):
 
     def forward(self, x, y, ids):
         self.row[0].mul_(0.9)  # Every row must see this.
-        return self.loss(x @ self.even @ F.dropout(self.odd, 0.2) * self.row.clone(), y)
+        return self.loss(x @ self.even @ F.dropout(self.odd * 1, 0.2) * self.row.clone(), y)
 
 
 class OverlappingWeights(Base):
