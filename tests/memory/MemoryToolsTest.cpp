@@ -172,7 +172,7 @@ TEST(Tracker, CountsTheArenaOfAModelThatMemOptRuns) {
     tracker.resetPeaks();
     model.step({net.input});
     const int64_t arena = mode == Mode::Paged ? mib(1) : model.report().peakBytes;
-    EXPECT_NEAR(tracker.peak()["cpu"].totalBytes, arena, arena / 50);
+    EXPECT_NEAR(tracker.peak()["cpu"].totalBytes, arena, 0.02 * arena);
   }
 }
 
@@ -330,10 +330,10 @@ TEST_P(TrackerOnCuda, PeakIsWithinTwoPercentOfTheAllocators) {
 
   const int64_t expected = allocator.getDeviceStats(0).active_bytes[0].peak;
   MemorySnapshot peak = tracker.peak()["cuda:0"];
-  EXPECT_NEAR(peak.totalBytes, expected, expected / 50);
+  EXPECT_NEAR(peak.totalBytes, expected, 0.02 * expected);
   // "other" comes from the allocator itself, so the rest must agree without it.
   const int64_t named = peak.totalBytes - peak.categories["other"];
-  EXPECT_NEAR(named, expected - before, (expected - before) / 50);
+  EXPECT_NEAR(named, expected - before, 0.02 * (expected - before));
   std::cout << "tracker " << peak.totalBytes << ", allocator " << expected << "; without earlier tensors "
             << named << " and " << expected - before << '\n';
 }
