@@ -2,6 +2,7 @@
 /// The public functions for checkpoints: what goes into one, and whether one fits a model.
 
 #include "api/CheckpointTensors.h"
+#include "api/Guard.h"
 #include "api/Session.h"
 #include "frontend/files/TensorFile.h"
 #include "runtime/Operators.h"
@@ -22,24 +23,6 @@ using frontend::ModelTensor;
 
 const std::string kStepSuffix = ".step", kAttributes = "attributes";
 const TensorType kStepType{"I64", {}};
-
-template <class Work> auto guarded(Work &&work) {
-  try {
-    return work();
-  } catch (const Error &) {
-    throw;
-  } catch (const std::bad_alloc &) {
-    throw Error("the host ran out of memory\nhint: free some memory, or raise the process's limits");
-  } catch (const std::exception &error) {
-    throw Error(runtime::causeOf(error));
-  }
-}
-
-Model::Impl &alive(const std::unique_ptr<Model::Impl> &impl) {
-  if (!impl)
-    throw Error("this model was moved from, or ended by std::move(model).staticModule()");
-  return *impl;
-}
 
 void requireBetweenUpdates(Model::Impl &model, const std::string &verb) {
   if (!model.updateControl().isFirstBatch())

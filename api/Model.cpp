@@ -1,6 +1,7 @@
 /// \file
 /// The public functions. Each hands its work on, and turns whatever fails into a `memopt::Error`.
 
+#include "api/Guard.h"
 #include "api/Session.h"
 #include "api/Settings.h"
 #include "api/StoredPlan.h"
@@ -15,24 +16,6 @@
 
 namespace memopt {
 namespace {
-
-template <class Work> auto guarded(Work &&work) {
-  try {
-    return work();
-  } catch (const Error &) {
-    throw;
-  } catch (const std::bad_alloc &) {
-    throw Error("the host ran out of memory\nhint: free some memory, or raise the process's limits");
-  } catch (const std::exception &error) {
-    throw Error(runtime::causeOf(error));
-  }
-}
-
-Model::Impl &alive(const std::unique_ptr<Model::Impl> &impl) {
-  if (!impl)
-    throw Error("this model was moved from, or ended by std::move(model).staticModule()");
-  return *impl;
-}
 
 std::vector<SweepPoint> sweepOf(const api::Compiled &plan, int points) {
   const auto smallest = static_cast<double>(plan.footprint.minimum.count);

@@ -36,17 +36,28 @@ PagedEngine::PagedEngine(const EngineParts &parts, std::optional<Bytes> spillLim
     paged.set_requires_grad(tensor.state.format.has_value());
     homes.emplace_back(Pager::pageOf(paged), runtime::viewOf(paged));
   }
-  run.beforeStateWrite = [this](const Page &page) { checkWrite(page); };
+  run.beforeStateWrite = [this](const Page &page, const at::Tensor &written) { checkWrite(page, written); };
 }
 
 /// Queued host updates use the state's pages.
 PagedEngine::~PagedEngine() { store.device().drain(); }
 
-void PagedEngine::checkWrite(const Page &page) const {
-  if (state.holdsRoundedCopy(page))
-    throw Failure(
-        "forward writes to a weight, which in paged mode under mixed precision is only a rounded copy",
-        "use --amp off");
+/// A plan would keep such a weight in its own type and layout, but here the store is already laid out.
+void PagedEngine::checkWrite(const Page &page, const at::Tensor &written) const {
+  const Bytes start{written.storage_offset() * written.element_size()};
+  for (size_t index = 0; index < homes.size() && written.numel() > 0; ++index) {
+    const auto &[home, view] = homes[index];
+    if (home.get() != &page || start >= runtime::extent(view) ||
+        start < Bytes{view.offset * ir::elementSize(view.dtype)})
+      continue;
+    const frontend::ModelTensor &tensor = planner.tensors()[index];
+    if (runtime::scalarType(view.dtype) != tensor.state.originalType)
+      throw Failure("forward writes to " + tensor.state.name + ", which in paged mode is only a rounded copy",
+                    "use --amp off");
+    if (!tensor.lostStrides.empty())
+      throw Failure("forward writes to " + tensor.state.name + ", whose gaps paged mode does not keep",
+                    "make that parameter contiguous");
+  }
 }
 
 void PagedEngine::refuseReplacedData(const std::vector<at::Tensor> &leaves) const {
@@ -109,12 +120,12 @@ void PagedEngine::rehearse(const Inputs &inputs, Purpose purpose) {
   const c10::Device device = store.device().where();
   const at::Tensor onDevice = runtime::randomState(device), onHost = runtime::randomState(c10::kCPU);
   std::map<Page *, std::vector<std::byte>> originals;
-  run.beforeStateWrite = [&](Page &page) {
-    checkWrite(page);
+  run.beforeStateWrite = [&](Page &page, const at::Tensor &written) {
+    checkWrite(page, written);
     originals.try_emplace(&page, page.host, page.host + page.size.count);
   };
   const auto undo = llvm::make_scope_exit([&] {
-    run.beforeStateWrite = [this](const Page &page) { checkWrite(page); };
+    run.beforeStateWrite = [this](const Page &page, const at::Tensor &written) { checkWrite(page, written); };
     runtime::setRandomState(device, onDevice);
     runtime::setRandomState(c10::kCPU, onHost);
   });

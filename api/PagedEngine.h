@@ -36,7 +36,7 @@ private:
   };
 
   Outcome runBatch(const Inputs &inputs, Purpose purpose);
-  void checkWrite(const runtime::Page &page) const;
+  void checkWrite(const runtime::Page &page, const at::Tensor &written) const;
   void refuseReplacedData(const std::vector<at::Tensor> &leaves) const;
   void finishStep(Purpose purpose);
 

@@ -146,7 +146,7 @@ void PagedRun::runPaged(const c10::OperatorHandle &op, Stack &stack) {
         continue;
       const bool writes = accessOf(schema, arguments, index) != ir::Access::Read;
       if (writes && page->home)
-        beforeStateWrite(*page);
+        beforeStateWrite(*page, tensor);
       call.use(page, writes ? ir::Access::Write : ir::Access::Read);
     }
   }

@@ -29,7 +29,7 @@ public:
   at::Tensor read(const at::Tensor &tensor);
 
   /// Hears of each write to a page of state, before it happens.
-  std::function<void(runtime::Page &)> beforeStateWrite;
+  std::function<void(runtime::Page &, const at::Tensor &written)> beforeStateWrite;
 
   /// A call that has just run, while its arguments are still alive.
   struct Finished {

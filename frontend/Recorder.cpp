@@ -26,6 +26,13 @@ void forbidDataAccess(const c10::Storage &storage) {
   storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(kNoDataMessage.str());
 }
 
+/// Does the first half of `set_`, whose kernel would compare two different storages by their memory.
+void shareStorage(const at::Tensor &tensor, const c10::IValue &source) {
+  const c10::Storage storage = source.isStorage() ? source.toStorage() : source.toTensor().storage();
+  if (storage.device_type() == tensor.device().type())
+    tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(storage);
+}
+
 /// These address or clone their argument's whole storage, which a plan does not keep as it was.
 bool looksAtStorage(const std::string &op) {
   return op == "aten::slice_scatter" || op == "aten::select_scatter" || op == "aten::diagonal_scatter" ||
@@ -78,6 +85,8 @@ void Recorder::dispatch(const c10::OperatorHandle &op, Stack &stack) {
       grow(arguments[0].toTensor(), arguments[1].isTensor()
                                         ? arguments[1].toTensor().numel()
                                         : c10::multiply_integers(arguments[1].toIntVector()));
+    if (name == "aten::set_" && arguments.size() > 1)
+      shareStorage(arguments[0].toTensor(), arguments[1]);
     const c10::impl::ExcludeDispatchKeyGuard below(kRecordKey);
     return op.callBoxed(stack);
   }

@@ -212,7 +212,9 @@ private:
           const auto replaces = [&](const Change &other) {
             return other.old.isTensor() && other.old.toTensor().is_same(own);
           };
-          return assigned.defined() && assigned.is_alias_of(own) && llvm::none_of(changes, replaces);
+          return assigned.defined() &&
+                 assigned.storage().unsafeGetStorageImpl() == own.storage().unsafeGetStorageImpl() &&
+                 llvm::none_of(changes, replaces);
         };
         if (llvm::any_of(standIns, staysShared))
           throw Failure("forward makes the attribute " + change.name +

@@ -3,7 +3,6 @@
 #include "runtime/Tensors.h"
 
 #include <llvm/ADT/Hashing.h>
-#include <llvm/ADT/STLExtras.h>
 
 #include <cstring>
 
@@ -78,13 +77,6 @@ at::Tensor PagedState::tensorFor(const StateTensor &tensor) {
     return tensorOn(pager.makeStorage(addPage({extent(view), tensor.role, tensor.name})), view);
   view.offset += found->second.member->offset.count / ir::elementSize(view.dtype);
   return tensorOn(found->second.pages->storage, view);
-}
-
-bool PagedState::holdsRoundedCopy(const Page &page) const {
-  return llvm::any_of(members, [&](const auto &entry) {
-    const StateTensor &tensor = store.tensor(Role::Parameter, entry.first);
-    return entry.second.pages->weights.get() == &page && scalarType(tensor.view.dtype) != tensor.originalType;
-  });
 }
 
 void PagedState::beginBatch(const UpdateControl &control) {

@@ -19,9 +19,6 @@ public:
   /// A tensor over the page of a parameter or module buffer.
   at::Tensor tensorFor(const StateTensor &tensor);
 
-  /// Whether `page` is a chunk with a working copy that is narrower than its master.
-  bool holdsRoundedCopy(const Page &page) const;
-
   void beginBatch(const UpdateControl &control);
 
   /// Moves a parameter's gradient, a dense paged tensor, into its chunk.

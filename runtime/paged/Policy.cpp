@@ -85,7 +85,9 @@ void Pager::keepHeadroom() {
       else if (!victim || distance(*page) > distance(*victim))
         victim = page;
     }
-    const bool keepsDead = victim && (!oldestDead || victim->born - oldestDead->born <= kDependantsReach);
+    // A victim with no next use says nothing about how far eviction has come.
+    const bool keepsDead =
+        victim && (!oldestDead || !victim->nextUse || victim->born - oldestDead->born <= kDependantsReach);
     // What is needed before the data now on its way in would only have to come back at once.
     const int64_t horizon = underWay.empty() ? order->position() + kRecent : underWay.back().first;
     if (keepsDead && distance(*victim) > horizon) {

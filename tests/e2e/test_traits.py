@@ -101,6 +101,7 @@ def seed():
         traits.WritesWeights,
         traits.RandomWrites,
         traits.Resizes,
+        traits.ReassignsBuffers,
         traits.Literals,
         traits.ComplexViews,
         traits.ConstantMasks,
@@ -112,7 +113,9 @@ def test_model_with_fixed_operators_runs_planned(device, trait, tmp_path):
     require_same_as_eager(model, replace(SETTINGS, device=device), "planned", "--recompute", "always")
 
 
-@pytest.mark.parametrize("trait", [traits.Reseeds, traits.FixedCountMask])
+@pytest.mark.parametrize(
+    "trait", [traits.Reseeds, traits.FixedCountMask, traits.GrowsBuffer, traits.SkipsLayers]
+)
 def test_model_that_a_replay_would_get_wrong_runs_paged(device, trait, tmp_path):
     require_same_as_eager(export(trait(), tmp_path), replace(SETTINGS, device=device), "paged")
 

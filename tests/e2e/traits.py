@@ -144,6 +144,34 @@ class Resizes(Base):
         return self.loss(total + grown.sum(0) + where / 8, y)
 
 
+class ReassignsBuffers(Base):
+    def __init__(self):
+        super().__init__(average=torch.zeros(WIDTH), previous=torch.ones(WIDTH))
+
+    def forward(self, x, y, ids):
+        loss = self.loss(x * (1 + self.previous) - self.average, y)
+        self.previous = self.average
+        self.average = 0.5 * self.average + x.mean(0)
+        return loss
+
+
+class GrowsBuffer(Base):
+    def __init__(self):
+        super().__init__(seen=torch.zeros(1, WIDTH))
+
+    def forward(self, x, y, ids):
+        self.seen = torch.cat([self.seen, x[:1]])
+        return self.loss(x + self.seen.sum(0), y)
+
+
+class SkipsLayers(Base):
+    def forward(self, x, y, ids):
+        for layer in self.body:
+            if bool(torch.rand([], device=x.device) < 0.7):
+                x = layer(x)
+        return self.loss(x, y)
+
+
 class Literals(Base):
     def forward(self, x, y, ids):
         table = torch.tensor([0.5, 1.5], device=x.device)

@@ -39,22 +39,16 @@ const Texts kLinear{"A.clone()",
                     "torch.dropout(A, 0.3, True).clone()",
                     "A.tril() + self.count * 0.1"};
 
-const Texts kSaving{"torch.tanh(A)",
-                    "torch.tanh(A @ B)",
-                    "torch.linear(A, B, V).sin()",
-                    "A * torch.sigmoid(B)",
-                    "torch.softmax(A, 1) * 3",
-                    "torch.layer_norm(A, [N], V, None, 0.1)",
-                    "torch.batch_norm(A, V, None, self.mean, self.variance, True, 0.1, 0.1, False).clone()",
-                    "torch.embedding(A, ids, -1, False, False)",
-                    "A.index_select(0, torch.randperm(N, device=A.device))",
-                    "A.gather(1, ids.expand(N, N))",
-                    "A[ids] + B[:, ids]",
-                    "torch.gelu(A) * self.gain",
-                    "torch.scaled_dot_product_attention(A[None, None], B[None, None], A[None, None])[0, 0]",
-                    "A / (1 + A.square().mean(1, keepdim=True)).sqrt()",
-                    "A * torch.bernoulli(torch.full_like(B, 0.7))",
-                    "(torch.complex(A, B).conj() * torch.complex(B.sin(), B.cos())).imag"};
+const Texts kSaving{
+    "torch.tanh(A)", "torch.tanh(A @ B)", "torch.linear(A, B, V).sin()", "A * torch.sigmoid(B)",
+    "torch.softmax(A, 1) * 3", "torch.layer_norm(A, [N], V, None, 0.1)",
+    "torch.batch_norm(A, V, None, self.mean, self.variance, True, 0.1, 0.1, False).clone()",
+    "torch.embedding(A, ids, -1, False, False)", "A.index_select(0, torch.randperm(N, device=A.device))",
+    "A.gather(1, ids.expand(N, N))", "A[ids] + B[:, ids]", "torch.gelu(A) * self.gain",
+    // Eager's CUDA kernel faults on a view that starts at an odd offset.
+    "torch.scaled_dot_product_attention(A[None, None] * 1, B[None, None] * 1, A[None, None] * 1)[0, 0]",
+    "A / (1 + A.square().mean(1, keepdim=True)).sqrt()", "A * torch.bernoulli(torch.full_like(B, 0.7))",
+    "(torch.complex(A, B).conj() * torch.complex(B.sin(), B.cos())).imag"};
 
 const Texts kKinked{"torch.relu(A)", "torch.rrelu(A.contiguous(), 0.1, 0.4, True)",
                     "torch.where(A > 0.01, A, B)", "A / (1 + A.abs().max())"};
