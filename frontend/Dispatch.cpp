@@ -12,6 +12,8 @@
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <torch/library.h>
 
+#include <deque>
+
 namespace memopt::frontend {
 namespace {
 
@@ -134,7 +136,8 @@ leanConvolutionBackward(const at::Tensor &gradient, const at::Tensor &input, con
 
 /// Never destroyed, so that the dispatcher is not touched while the process ends.
 torch::Library &library(const char *space, c10::DispatchKey key) {
-  return *new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
+  static auto *const libraries = new std::deque<torch::Library>;
+  return libraries->emplace_back(torch::Library::IMPL, space, key, __FILE__, __LINE__);
 }
 
 } // namespace

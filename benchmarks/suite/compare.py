@@ -46,6 +46,7 @@ class Target:
     budget_gib: int
     peer: str
     speedup: float  # the peer's step time over mem-opt's
+    mode: str = "auto"
 
 
 TARGETS = {
@@ -56,6 +57,7 @@ TARGETS = {
     "3b-16": Target("llama-3b", 16, "zero2-offload", 1.5),
     "7b-24": Target("llama-7b", 24, "floor", 0.4),
     "7b-infer-8": Target("llama-7b", 8, "infer-resident", 0.8),
+    "xl-8-paged": Target("gpt2-xl", 8, "zero3-offload", 1.0, mode="paged"),
     "xl-20": Target("gpt2-xl", 20, "resident", 1.0),
     "xl-48": Target("gpt2-xl", 48, "compiled", 0.85),
     "3b-6": Target("llama-3b", 6, "zero2-offload", 1.5),
@@ -108,6 +110,7 @@ def command_for(name: str, options: argparse.Namespace) -> list[str]:
         verb, flags = "run", ["--steps", "8"]
     else:
         verb, flags = "train", TRAIN + ([] if options.no_clip else CLIP)
+    flags += ["--mode", target.mode]
     if options.timeline_dir:
         flags += ["--timeline", str(options.timeline_dir / f"{name}.json")]
     files = [f"{model}.pt", "--inputs", f"{model}.batches.pt"]
