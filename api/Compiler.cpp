@@ -268,7 +268,8 @@ void Compiler::refuseBudget(const passes::Footprint &footprint) const {
   const bool forWeights = footprint.limitingOp.starts_with("memopt."); // The batch makes no difference.
   const std::string note =
       footprint.limitingOp == ir::builtin::kCollect
-          ? "storing the gradient of one weight" + where + needs + " for the gradient and its chunk"
+          ? "memopt.collect, storing the gradient of one weight" + where + "," + needs +
+                " for the gradient and its chunk"
       : forWeights
           ? "the optimizer's update" + where + needs + " for weights, gradients and their state"
           : footprint.limitingOp + where + " alone" + needs + " for its operands, results and workspace";

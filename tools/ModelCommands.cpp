@@ -147,10 +147,29 @@ Model &keepUntilExit(Model model) {
   return models.emplace_back(std::move(model));
 }
 
+int64_t elementsIn(const c10::IValue &value) {
+  c10::IValue::HashAliasedIValues parts;
+  value.getSubValues(parts);
+  int64_t total = 0;
+  for (const c10::IValue &part : parts)
+    total += part.isTensor() && part.toTensor().defined() ? part.toTensor().numel() : 0;
+  return total;
+}
+
+/// The example, so that a budget that is too small shows before the first step. The first of equals.
+const Inputs &largestOf(const std::vector<Inputs> &batches) {
+  return *std::ranges::max_element(batches, {}, [](const Inputs &batch) {
+    int64_t total = 0;
+    for (const c10::IValue &input : batch)
+      total += elementsIn(input);
+    return total;
+  });
+}
+
 Model &plan(const Job &job, const Arguments &arguments) {
   printLine("Planning " + std::filesystem::path(arguments.file).filename().string() + " for " +
             (job.options.infer ? "inference" : "training"));
-  return keepUntilExit(optimize(job.module, job.batches.front(), job.options));
+  return keepUntilExit(optimize(job.module, largestOf(job.batches), job.options));
 }
 
 Json toJson(const Report &report) {
@@ -206,7 +225,15 @@ Json train(const Arguments &arguments) {
   applySeed(arguments); // First, so that a checkpoint's generators replace it.
   checkpoints.resume(model);
   deferInterruptions();
-  Json record = trainSteps(model, job.batches, *arguments.steps, job.options.learningRate, arguments);
+  const int64_t firstStep = model.position().steps;
+  Json record;
+  try {
+    record = trainSteps(model, job.batches, *arguments.steps, job.options.learningRate, arguments);
+  } catch (const Error &) {
+    if (model.position().steps > firstStep)
+      checkpoints.saveAfterFailure(model);
+    throw;
+  }
   Json result = describe(model, record, arguments);
   checkpoints.saveAtEnd(model);
   if (result["interrupted"])

@@ -154,6 +154,18 @@ void Checkpoints::saveAtEnd(Model &model) const {
                   (arguments.output.empty() ? "" : "\nnote: " + arguments.output + " was written"));
 }
 
+void Checkpoints::saveAfterFailure(Model &model) const {
+  if (arguments.checkpoint.empty() && arguments.output.empty())
+    return;
+  const std::string step = std::to_string(model.position().steps);
+  try {
+    saveAtEnd(model);
+    printLine("note: the model is saved as it was after step " + step);
+  } catch (const std::exception &error) {
+    printLine("note: saving after step " + step + " failed too: " + error.what());
+  }
+}
+
 void Checkpoints::explainInterruption(Json &result) const {
   const std::string stopped = "interrupted after step " + result.at("finished_steps").dump();
   if (!arguments.checkpoint.empty())

@@ -35,6 +35,9 @@ public:
   /// Writes the last checkpoint and `--save`, each even if the other fails. Ends the model.
   void saveAtEnd(Model &model) const;
 
+  /// The same for the steps that were finished, as far as it can be done. Does not throw.
+  void saveAfterFailure(Model &model) const;
+
   /// Tells the user what an interrupted run has left, and adds an `error` to `result` if that is nothing.
   void explainInterruption(Json &result) const;
 

@@ -90,8 +90,8 @@ def fsdp2(model: WithLoss) -> Step:
 
 
 def deepspeed_zero(model: WithLoss, stage: int) -> Step:
-    # DeepSpeed compiles its CPU Adam on first use, and must be told which GPU to compile for.
-    os.environ.setdefault("TORCH_CUDA_ARCH_LIST", "{}.{}".format(*torch.cuda.get_device_capability()))
+    # DeepSpeed compiles its CPU Adam on first use, and cannot parse an inherited list such as "9.0a".
+    os.environ["TORCH_CUDA_ARCH_LIST"] = "{}.{}".format(*torch.cuda.get_device_capability())
     import deepspeed
 
     single_rank()

@@ -92,3 +92,20 @@ def test_bad_flag_is_a_usage_error(flags):
 def test_cuda_without_a_gpu_is_refused():
     run = mem_opt("train", *case("dropout").arguments, "--budget", AMPLE, "--steps", 1, "--device", "cuda")
     assert re.search("CUDA|GPU", run.refused(FAILED))
+
+
+def test_a_bad_later_batch_does_not_lose_the_finished_steps(tmp_path):
+    model = case("tied_weights")
+    batches = torch.load(model.inputs)
+    batches[2][0][0, 0] = 10**6
+    torch.save(batches, tmp_path / "batches.pt")
+    flags = ("--budget", model.eager_bytes // 3, "--device", "cpu", "--solver", "sync")
+    broken = (model.path, "--inputs", tmp_path / "batches.pt", *flags, "--steps", 4)
+
+    run = mem_opt("train", *broken, "--save", tmp_path / "kept.pt", "--checkpoint", tmp_path / "run")
+    mem_opt("train", *model.arguments, *flags, "--steps", 2, "--save", tmp_path / "two.pt").succeeded()
+
+    assert "out of range" in run.refused(FAILED)
+    assert any((tmp_path / "run").iterdir())
+    kept, two = (dict(torch.jit.load(tmp_path / name).state_dict()) for name in ("kept.pt", "two.pt"))
+    torch.testing.assert_close(kept, two)

@@ -1,6 +1,7 @@
 """Budgets, stored plans and what mem-opt says about them."""
 
 import json
+import re
 from dataclasses import replace
 from itertools import pairwise
 
@@ -25,7 +26,7 @@ def test_llama_needs_under_a_fifth_of_its_resident_memory():
 def test_refusal_names_an_operator_and_the_exact_smallest_budget(name):
     model = case(name)
     run = on_cpu("train", model, "4KiB", "--steps", 1)
-    assert "aten" in run.refused(TOO_SMALL)
+    assert re.search(r"note: (aten|memopt)\.\w+", run.refused(TOO_SMALL))
     minimum = run.json["min_budget_bytes"]
 
     trains_as_eager(model, Settings("cpu"), budget=minimum)
@@ -92,3 +93,9 @@ def test_demo_learns_in_a_fraction_of_its_memory():
     report = mem_opt("demo", "--device", "cpu", "--json").succeeded().json
     assert 0 < report["peak_bytes"] <= report["budget_bytes"] <= report["resident_bytes"] / 2
     assert report["losses"][-1] < report["losses"][0]
+
+
+def test_the_smallest_budget_covers_later_batches_that_are_larger():
+    model = case("varying_length")
+    smallest = on_cpu("train", model, 1024, "--steps", 4).json["min_budget_bytes"]
+    assert len(on_cpu("train", model, smallest, "--steps", 4).succeeded().json["losses"]) == 4
