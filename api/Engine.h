@@ -33,6 +33,9 @@ public:
   /// Finishes the update, and leaves every buffer's data at its home in the store.
   virtual void settle() = 0;
 
+  /// The parameters, by rule, whose gradients the batches of an unfinished update have left in the store.
+  virtual std::vector<int32_t> accumulatedRules() const { return {}; }
+
   /// The model's attributes are not what they were when it was last run.
   virtual void attributesChanged() {}
 

@@ -24,6 +24,9 @@ public:
   /// One paged tensor for each of the compiler's.
   llvm::ArrayRef<at::Tensor> modelTensors() const { return tensors; }
 
+  /// Goes on with an update that another engine began.
+  void takeOverGradients(const std::vector<int32_t> &rules) { state.takeOverGradients(rules); }
+
   BatchResult train(const Inputs &inputs) override;
   c10::IValue evaluate(const Inputs &inputs, Purpose purpose) override;
   void settle() override { state.settle(); }

@@ -189,8 +189,7 @@ BatchResult PlannedEngine::train(const Inputs &inputs) {
   if (control->isFirstBatch())
     accumulated = plan.updated;
   if (accumulated != plan.updated)
-    throw Failure("the batches of one accumulated step give gradients to different parameters",
-                  "use --mode paged");
+    throw NotReplayable("the batches of one accumulated step give gradients to different parameters");
   const bool last = control->isLastBatch();
   try {
     run(plan, inputs, runtime::kModel | (last ? runtime::kUpdate : 0));

@@ -18,6 +18,7 @@ public:
   c10::IValue evaluate(const Inputs &inputs, Purpose purpose) override;
   void settle() override;
   void attributesChanged() override { ++epoch; }
+  std::vector<int32_t> accumulatedRules() const override { return accumulated; }
   Report report() const override;
 
   const Compiled &examplePlan() const { return plans.front().compiled; }

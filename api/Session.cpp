@@ -29,8 +29,7 @@ void Model::Impl::withEngine(const Inputs &inputs, Purpose purpose, llvm::functi
   try {
     return work();
   } catch (const NotReplayable &obstacle) {
-    // Gradients that plans have accumulated cannot be handed over.
-    if (isPaged() || options.mode == Mode::Planned || (control && !control->isFirstBatch()))
+    if (isPaged() || options.mode == Mode::Planned)
       throw Failure(llvm::StringRef(obstacle.what()).split('\n').first.str(),
                     isPaged() ? "change that part of the model" : "use --mode paged");
     const std::string reason = llvm::StringRef(obstacle.what()).split('\n').first.str();
@@ -46,11 +45,16 @@ void Model::Impl::startPaging(const std::string &reason, const Inputs &inputs, P
     engine->settle();
   if (!control)
     control = api::makeUpdateControl(options, store.layout(), planner.tensors());
+  const std::vector<int32_t> accumulated = engine ? engine->accumulatedRules() : std::vector<int32_t>{};
   auto paged = std::make_unique<api::PagedEngine>(parts(), spillLimit);
   api::PagedEngine &started = *paged;
   engine = std::move(paged);
   pagedBecause = reason;
-  started.rehearse(inputs, purpose);
+  // A rehearsal would add to the gradients of an update that is under way.
+  if (control->isFirstBatch())
+    started.rehearse(inputs, purpose);
+  else
+    started.takeOverGradients(accumulated);
 }
 
 StepResult Model::Impl::step(const Inputs &inputs) {

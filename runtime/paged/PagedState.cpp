@@ -3,8 +3,10 @@
 #include "runtime/Tensors.h"
 
 #include <llvm/ADT/Hashing.h>
+#include <llvm/ADT/STLExtras.h>
 
 #include <cstring>
+#include <numeric>
 
 namespace memopt::runtime {
 namespace {
@@ -24,6 +26,11 @@ Bytes gradientsOf(const passes::Chunk &chunk, bool accumulates) {
 }
 
 template <class Value> Value *as(std::byte *address) { return reinterpret_cast<Value *>(address); }
+
+template <class Value> double sumOfSquares(const Value *values, int64_t count) {
+  return std::accumulate(values, values + count, 0.0,
+                         [](double sum, double value) { return sum + value * value; });
+}
 
 } // namespace
 
@@ -77,6 +84,22 @@ at::Tensor PagedState::tensorFor(const StateTensor &tensor) {
     return tensorOn(pager.makeStorage(addPage({extent(view), tensor.role, tensor.name})), view);
   view.offset += found->second.member->offset.count / ir::elementSize(view.dtype);
   return tensorOn(found->second.pages->storage, view);
+}
+
+void PagedState::takeOverGradients(const std::vector<int32_t> &accumulated) {
+  for (auto &[name, member] : members) {
+    member.hasGradient = llvm::is_contained(accumulated, member.member->rule);
+    if (!member.hasGradient)
+      continue;
+    const WeightFormat format = *member.pages->chunk->format;
+    const ElementSizes sizes = elementSizes(format);
+    std::byte *start = member.pages->gradients->host +
+                       member.member->gradientOffset.count / sizes.weight * sizes.wideGradient;
+    const int64_t count = member.member->size.count / sizes.weight;
+    as<double>(partials->host)[member.firstPartial] = format == WeightFormat::F64
+                                                          ? sumOfSquares(as<double>(start), count)
+                                                          : sumOfSquares(as<float>(start), count);
+  }
 }
 
 void PagedState::beginBatch(const UpdateControl &control) {

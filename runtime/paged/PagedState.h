@@ -19,6 +19,10 @@ public:
   /// A tensor over the page of a parameter or module buffer.
   at::Tensor tensorFor(const StateTensor &tensor);
 
+  /// Counts the accumulated gradients that the store holds for these rules as this update's. Only at the
+  /// start.
+  void takeOverGradients(const std::vector<int32_t> &accumulated);
+
   void beginBatch(const UpdateControl &control);
 
   /// Moves a parameter's gradient, a dense paged tensor, into its chunk.

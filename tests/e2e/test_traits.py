@@ -7,6 +7,7 @@ import pytest
 import torch
 import traits
 from catalog import Model
+from comparison import trains_as_eager
 from eager import Settings, forward_mode, working_copy
 from tool import AMPLE, FAILED, on_cpu, squeezed
 from traits import ROWS, WIDTH
@@ -170,3 +171,9 @@ def test_trace_that_writes_to_a_constant_runs_paged(tmp_path):
 )
 def test_model_that_cannot_be_trained_exactly_is_refused(trait, name, tmp_path):
     assert name in on_cpu("train", export(trait(), tmp_path), AMPLE, "--steps", 1).refused(FAILED)
+
+
+def test_paged_mode_takes_over_in_the_middle_of_an_accumulated_step(device, tmp_path):
+    model = replace(export(traits.TakesTurns(), tmp_path), traced=False)
+    ours = trains_as_eager(model, Settings(device, accumulate=2, clip=0.05))
+    assert "different parameters" in ours.run.json["paged_because"]

@@ -172,6 +172,16 @@ class SkipsLayers(Base):
         return self.loss(x, y)
 
 
+class TakesTurns(Base):
+    def __init__(self):
+        super().__init__(first=nn.Parameter(matrix(WIDTH)), second=nn.Parameter(matrix(WIDTH)))
+        self.odd = False
+
+    def forward(self, x, y, ids):
+        self.odd = not self.odd
+        return self.loss(x @ (self.first if self.odd else self.second), y)
+
+
 class Literals(Base):
     def forward(self, x, y, ids):
         table = torch.tensor([0.5, 1.5], device=x.device)

@@ -17,9 +17,10 @@ inline constexpr const char *kMiniMallocMissing =
 
 /// `letter` runs from A to K.
 inline std::optional<std::string> readMiniMallocProblem(char letter) {
-  const char *chosen = std::getenv("MEMOPT_MINIMALLOC_DIR");
-  const std::string folder = chosen ? chosen : MEMOPT_SOURCE_DIR "/../shared/data/minimalloc";
-  const std::ifstream file(folder + "/" + letter + ".1048576.csv");
+  const char *folder = std::getenv("MEMOPT_MINIMALLOC_DIR");
+  if (!folder)
+    return std::nullopt;
+  const std::ifstream file(std::string(folder) + "/" + letter + ".1048576.csv");
   if (!file)
     return std::nullopt;
   std::ostringstream text;
