@@ -163,7 +163,7 @@ void PagedRun::runPaged(const c10::OperatorHandle &op, Stack &stack) {
     const ir::Role role = phase == ir::Phase::Forward ? ir::Role::Activation : ir::Role::Temporary;
     const PagePtr page = tensor.defined() ? call.adopt(tensor.storage(), role) : nullptr;
     if (page && &tensor == &tensors.front())
-      page->recipe = std::move(recipe);
+      page->recipe = std::exchange(recipe, std::nullopt);
   }
   if (afterCall)
     afterCall({runtime::nameOf(op), module, phase, tensors, pager.statistics()});

@@ -1,1 +1,2 @@
 memopt_layer(memopt_passes memopt_ir memopt_solver)
+target_link_libraries(memopt_passes PRIVATE nlohmann_json::nlohmann_json)

@@ -1,41 +1,38 @@
 #include "passes/Timeline.h"
 
 #include <llvm/ADT/DenseMap.h>
-#include <llvm/Support/JSON.h>
+#include <nlohmann/json.hpp>
 
 #include <array>
 
 namespace memopt::passes {
 namespace {
 
-namespace json = llvm::json;
+using Json = nlohmann::json;
 
 constexpr std::array<const char *, kLaneCount> kLaneNames{"compute", "to device", "to host", "host"};
 constexpr std::array kPhaseNames{"forward", "backward", "update"};
 
-std::string asText(const std::string &bytes) { return json::isUTF8(bytes) ? bytes : json::fixUTF8(bytes); }
-
-json::Object label(const char *what, int process, int64_t track, const char *name) {
-  return json::Object{
-      {"ph", "M"}, {"name", what}, {"pid", process}, {"tid", track}, {"args", json::Object{{"name", name}}}};
+Json label(const char *what, int process, size_t track, const char *name) {
+  return {{"ph", "M"}, {"name", what}, {"pid", process}, {"tid", track}, {"args", {{"name", name}}}};
 }
 
-json::Object slice(const ir::Graph &plan, const ir::Node &node, const Span &span, int process) {
-  json::Object event{{"ph", "X"},
-                     {"pid", process},
-                     {"tid", static_cast<int64_t>(indexOf(node.lane))},
-                     {"ts", span.start.count() * 1e6},
-                     {"dur", (span.end - span.start).count() * 1e6}};
+Json slice(const ir::Graph &plan, const ir::Node &node, const Span &span, int process) {
+  Json event{{"ph", "X"},
+             {"pid", process},
+             {"tid", indexOf(node.lane)},
+             {"ts", span.start.count() * 1e6},
+             {"dur", (span.end - span.start).count() * 1e6}};
   if (node.kind == ir::NodeKind::Call) {
-    event["name"] = asText(node.op);
+    event["name"] = node.op;
     event["cat"] = node.replays ? "recompute" : kPhaseNames[static_cast<size_t>(node.phase)];
-    event["args"] = json::Object{{"node", node.id}, {"module", asText(node.module)}};
+    event["args"] = {{"node", node.id}, {"module", node.module}};
     return event;
   }
   const ir::Buffer &buffer = plan.buffers[node.buffer];
-  event["name"] = buffer.name.empty() ? "activation" : asText(buffer.name);
+  event["name"] = buffer.name.empty() ? "activation" : buffer.name;
   event["cat"] = node.kind == ir::NodeKind::Prefetch ? "prefetch" : "offload";
-  event["args"] = json::Object{{"node", node.id}, {"bytes", buffer.size.count}};
+  event["args"] = {{"node", node.id}, {"bytes", buffer.size.count}};
   return event;
 }
 
@@ -45,22 +42,20 @@ std::string timeline(const ir::Graph &plan, llvm::ArrayRef<Span> predicted, llvm
   llvm::DenseMap<ir::NodeId, const ir::Node *> nodes;
   for (const ir::Node &node : plan.nodes)
     nodes[node.id] = &node;
-  json::Array events;
+  Json events = Json::array();
   const auto addProcess = [&](int process, const char *name, llvm::ArrayRef<Span> spans) {
     if (spans.empty())
       return;
     events.push_back(label("process_name", process, 0, name));
     for (size_t lane = 0; lane < kLaneCount; ++lane)
-      events.push_back(label("thread_name", process, static_cast<int64_t>(lane), kLaneNames[lane]));
+      events.push_back(label("thread_name", process, lane, kLaneNames[lane]));
     for (const Span &span : spans)
       events.push_back(slice(plan, *nodes.lookup(span.node), span, process));
   };
   addProcess(1, "predicted", predicted);
   addProcess(2, "measured", measured);
-  std::string text;
-  llvm::raw_string_ostream out(text);
-  out << json::Value(json::Object{{"displayTimeUnit", "ms"}, {"traceEvents", std::move(events)}}) << '\n';
-  return out.str();
+  const Json trace{{"displayTimeUnit", "ms"}, {"traceEvents", std::move(events)}};
+  return trace.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
 } // namespace memopt::passes

@@ -71,6 +71,7 @@ private:
   struct State {
     CallIndex next;
     uint32_t device, host; ///< One bit per buffer.
+    // NOLINTNEXTLINE(modernize-use-nullptr): the check misreads what a defaulted <=> compares with.
     auto operator<=>(const State &) const = default;
   };
   using Entry = std::pair<Seconds, State>;
