@@ -112,7 +112,9 @@ void Executor::addPoisons(std::vector<Task> &tasks) const {
         lastUse[id][indexOf(node.lane)] = &task;
     if (node.kind != NodeKind::Free)
       continue;
-    auto poison = std::make_shared<Poison>(task.onDevice, plan.buffers[node.buffer].size);
+    auto poison = std::make_shared<Poison>();
+    poison->start = task.onDevice;
+    poison->size = plan.buffers[node.buffer].size;
     for (Task *user : std::exchange(lastUse[node.buffer], {})) {
       if (user) {
         user->poisons.push_back(poison);
