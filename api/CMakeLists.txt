@@ -6,4 +6,4 @@ target_link_libraries(memopt PUBLIC torch PRIVATE memopt_frontend)
 target_compile_features(memopt PUBLIC cxx_std_20)
 memopt_glue(memopt)
 # With assertions, RecordFunction::inputs checks a flag that a release build of LibTorch never sets.
-set_source_files_properties(Tracker.cpp PROPERTIES COMPILE_DEFINITIONS NDEBUG)
+set_source_files_properties(Tracker.cpp PROPERTIES COMPILE_DEFINITIONS NDEBUG SKIP_PRECOMPILE_HEADERS ON)

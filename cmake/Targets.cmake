@@ -33,17 +33,41 @@ function(memopt_layer name)
   target_link_libraries(${name} PUBLIC ${ARGN})
 endfunction()
 
+# Parsing LibTorch's headers takes half of a file's time, so it is done once. The result only serves files
+# with the same flags.
+set(glue_flags "$<$<COMPILE_LANGUAGE:CXX>:-Og;-fPIC;$<$<CXX_COMPILER_ID:GNU>:-fpch-preprocess>>")
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/empty.cxx CONTENT "")
+add_library(torch_headers OBJECT EXCLUDE_FROM_ALL ${PROJECT_BINARY_DIR}/empty.cxx)
+target_link_libraries(torch_headers PRIVATE torch)
+target_compile_options(torch_headers PRIVATE "${glue_flags}")
+target_precompile_headers(torch_headers PRIVATE <ATen/Context.h> <ATen/core/dispatch/Dispatcher.h>
+                          <torch/csrc/autograd/variable.h> <torch/csrc/jit/api/module.h> <torch/library.h>)
+
 # memopt_glue(NAME): the target only calls into LibTorch, so it gains more from compiling fast.
 function(memopt_glue name)
-  target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Og>")
+  target_compile_options(${name} PRIVATE "${glue_flags}")
+  target_precompile_headers(${name} REUSE_FROM torch_headers)
 endfunction()
+
+# memopt_suites(): adds each subfolder that has a CMakeLists.txt.
+macro(memopt_suites)
+  file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)
+  foreach(suite ${suites})
+    cmake_path(GET suite PARENT_PATH folder)
+    add_subdirectory(${folder})
+  endforeach()
+endmacro()
 
 # memopt_test(NAME DEPENDENCY...): a GoogleTest program of the current folder's C++ files.
 function(memopt_test name)
   memopt_sources(sources)
   add_executable(${name} ${sources})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
-  target_compile_options(${name} PRIVATE -O0)
+  if("memopt" IN_LIST ARGN OR "memopt_files" IN_LIST ARGN OR "memopt_frontend" IN_LIST ARGN)
+    memopt_glue(${name})
+  else()
+    target_compile_options(${name} PRIVATE -O0)
+  endif()
   target_link_libraries(${name} PRIVATE ${ARGN} GTest::gmock GTest::gtest_main)
   add_test(NAME ${name} COMMAND ${name})
 endfunction()

@@ -22,6 +22,8 @@ PASSED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mem
 SETTINGS = (ROOT / ".clang-tidy", ROOT / "requirements.txt", Path(__file__))
 INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 TORCH_INCLUDE = re.compile(r'#\s*include\s*["<](ATen|c10|torch)/')
+# Clang cannot read GCC's precompiled headers.
+PRECOMPILED = re.compile(r' -fpch-preprocess| -Winvalid-pch -include ("[^"]+"|\S+)')
 # LibTorch's headers make each check several times slower.
 TORCH_CHECKS = (
     "-*,clang-diagnostic-*,bugprone-use-after-move,bugprone-unused-raii,bugprone-integer-division,"
@@ -57,7 +59,7 @@ def project_text(source: Path) -> str:
 def describe(path: Path, command: str, settings: str) -> Source:
     text = project_text(path)
     key = "\0".join((settings, command.replace(str(ROOT), ""), text))
-    words = shlex.split(command)
+    words = shlex.split(PRECOMPILED.sub("", command))
     checks = [f"--checks={TORCH_CHECKS}"] if TORCH_INCLUDE.search(text) else []
     flags = (*checks, "--", *words[1 : words.index("-o")], f"-iquote{path.parent}")
     names = DECLARED_NAME.findall("".join(UNNAMED_NAMESPACE.findall(path.read_text())))

@@ -1,7 +1,2 @@
 find_package(GTest REQUIRED)
-
-file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)
-foreach(suite ${suites})
-  cmake_path(GET suite PARENT_PATH folder)
-  add_subdirectory(${folder})
-endforeach()
+memopt_suites()
