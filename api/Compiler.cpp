@@ -20,12 +20,6 @@ using Clock = std::chrono::steady_clock;
 /// Host memory that a run takes besides its buffers: plans, bound calls, threads, CUDA graphs.
 constexpr Bytes kHostOverhead{mib(128)};
 
-std::optional<ir::DType> ampType(Amp amp) {
-  if (amp == Amp::Off)
-    return std::nullopt;
-  return amp == Amp::Bf16 ? ir::DType::BF16 : ir::DType::F16;
-}
-
 /// Rounded up, in a form that can be typed as a budget.
 std::string asFlag(Bytes size) {
   const bool large = size.count > mib(64);
@@ -85,19 +79,19 @@ Compiler::Compiler(std::unique_ptr<frontend::Source> source, const Options &opti
   }
 }
 
-Compiled Compiler::compile(const Inputs &inputs, Purpose purpose) {
+Compiled Compiler::compile(const Inputs &inputs, const StepKind &kind) {
   const Clock::time_point start = Clock::now();
-  frontend::Captured captured = captureLogical(inputs, purpose);
+  frontend::Captured captured = captureLogical(inputs, kind);
   const Seconds captureTime = Clock::now() - start;
-  Compiled compiled = planCaptured(std::move(captured), purpose);
+  Compiled compiled = planCaptured(std::move(captured), kind);
   compiled.captureTime = captureTime;
   return compiled;
 }
 
-Compiled Compiler::refresh(const Compiled &old, const Inputs &inputs, Purpose purpose) {
-  frontend::Captured captured = captureLogical(inputs, purpose);
+Compiled Compiler::refresh(const Compiled &old, const Inputs &inputs, const StepKind &kind) {
+  frontend::Captured captured = captureLogical(inputs, kind);
   if (fingerprint(withoutScalars(captured.graph)) != fingerprint(withoutScalars(old.captured.graph)))
-    return planCaptured(std::move(captured), purpose);
+    return planCaptured(std::move(captured), kind);
   Compiled patched = old;
   patched.captured = std::move(captured);
   llvm::DenseMap<ir::NodeId, const ir::Node *> calls;
@@ -109,13 +103,13 @@ Compiled Compiler::refresh(const Compiled &old, const Inputs &inputs, Purpose pu
   return patched;
 }
 
-Compiled Compiler::planCaptured(frontend::Captured captured, Purpose purpose) {
+Compiled Compiler::planCaptured(frontend::Captured captured, const StepKind &kind) {
   const Clock::time_point start = Clock::now();
   Compiled compiled{std::move(captured)};
   compiled.footprint = passes::footprint(compiled.captured.graph);
   if (compiled.footprint.minimum > planningBudget)
     refuseBudget(compiled.footprint);
-  compiled.request = requestFor(compiled, purpose);
+  compiled.request = requestFor(compiled, kind);
   compiled.wasStored = isFirst && !options.plan.empty() && restore(compiled);
   if (!compiled.wasStored)
     compiled.planned = solve(compiled);
@@ -139,16 +133,7 @@ frontend::Captured Compiler::capture(const Inputs &inputs, const frontend::StepO
   }
 }
 
-frontend::StepOptions Compiler::stepOptions(Purpose purpose) const {
-  frontend::StepOptions how{purpose == Purpose::Train, ampType(options.amp), options.exact};
-  if (purpose != Purpose::Forward) {
-    how.loss = options.loss;
-    how.targets = options.targets;
-  }
-  return how;
-}
-
-frontend::Captured Compiler::captureLogical(const Inputs &inputs, Purpose purpose) {
+frontend::Captured Compiler::captureLogical(const Inputs &inputs, const StepKind &kind) {
   if (++captures % kCapturesPerProfiler == 0)
     profiler.emplace(store.device(), machine);
   Bytes held;
@@ -156,7 +141,7 @@ frontend::Captured Compiler::captureLogical(const Inputs &inputs, Purpose purpos
     held = std::max(held, *resident.resident + aligned(resident.size));
   profiler->setScratch(store.arena() + held.count, store.arenaSize() - held);
   const std::shared_ptr<void> active = store.device().activate();
-  frontend::Captured captured = capture(inputs, stepOptions(purpose));
+  frontend::Captured captured = capture(inputs, kind.how);
 
   ir::Graph &graph = captured.graph;
   if (isFirst)
@@ -165,9 +150,7 @@ frontend::Captured Compiler::captureLogical(const Inputs &inputs, Purpose purpos
   for (runtime::StateTensor &constant : std::exchange(captured.constants, {}))
     if (llvm::any_of(graph.buffers, [&](const ir::Buffer &buffer) { return buffer.name == constant.name; }))
       store.add(std::move(constant));
-  const passes::UpdateOptions update{.needsVerdict = options.clip > 0 || options.amp == Amp::Fp16,
-                                     .accumulate = options.accumulate > 1};
-  passes::applyChunks(graph, store.layout(), update, machine);
+  passes::applyChunks(graph, store.layout(), kind.update, machine);
   if (llvm::Error error = ir::verify(graph, ir::Stage::Logical, "capture"))
     throw Failure("the captured step is inconsistent: " + llvm::toString(std::move(error)),
                   "this is a fault in mem-opt; please report it");
@@ -211,7 +194,7 @@ void Compiler::refuseHost(Bytes shortfall) const {
                 "raise --budget, free host memory, or train fewer parameters");
 }
 
-passes::PlanRequest Compiler::requestFor(const Compiled &compiled, Purpose purpose) {
+passes::PlanRequest Compiler::requestFor(const Compiled &compiled, const StepKind &kind) {
   measureHostRoom();
   constexpr std::array kModes{passes::Recomputation::Auto, passes::Recomputation::Always,
                               passes::Recomputation::Never};
@@ -219,7 +202,8 @@ passes::PlanRequest Compiler::requestFor(const Compiled &compiled, Purpose purpo
                               .machine = machine,
                               .overlap = options.solver == Solver::Async,
                               .recomputation = kModes[static_cast<size_t>(options.recompute)],
-                              .accumulate = purpose == Purpose::Train ? options.accumulate : 1};
+                              .accumulate = kind.runs,
+                              .constraints = kind.constraints};
   if (hostRoom) {
     request.hostBudget = *hostRoom - kHostOverhead - store.hostBytesBeside(compiled.captured.graph);
     if (store.device().where().is_cpu())

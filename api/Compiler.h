@@ -3,17 +3,10 @@
 /// `BudgetError` where the device budget is at fault.
 #pragma once
 
+#include "api/StepKind.h"
 #include "frontend/Capture.h"
-#include "memopt/memopt.h"
-#include "passes/Planner.h"
 
 namespace memopt::api {
-
-enum class Purpose : uint8_t {
-  Train,
-  Loss,    ///< Forward and the user's loss, without gradients.
-  Forward, ///< Forward alone.
-};
 
 struct Compiled {
   frontend::Captured captured; ///< Its graph is the chunked logical graph.
@@ -32,13 +25,11 @@ public:
 
   /// The first call lays out the chunks. Later plans keep the store's residents where they are if they can.
   /// Profiles in the part of the arena that no resident holds, so the lanes must be idle.
-  Compiled compile(const Inputs &inputs, Purpose purpose);
+  Compiled compile(const Inputs &inputs, const StepKind &kind);
 
   /// Captures again, after attributes of the model have changed. If only scalar arguments differ, the plan
   /// is `old`'s with those replaced.
-  Compiled refresh(const Compiled &old, const Inputs &inputs, Purpose purpose);
-
-  frontend::StepOptions stepOptions(Purpose purpose) const;
+  Compiled refresh(const Compiled &old, const Inputs &inputs, const StepKind &kind);
 
   /// Gives the store a layout if no capture has, and returns the host memory left once it holds all state.
   std::optional<Bytes> prepareForPaging();
@@ -53,11 +44,11 @@ public:
 
 private:
   frontend::Captured capture(const Inputs &inputs, const frontend::StepOptions &how);
-  frontend::Captured captureLogical(const Inputs &inputs, Purpose purpose);
-  passes::PlanRequest requestFor(const Compiled &compiled, Purpose purpose);
+  frontend::Captured captureLogical(const Inputs &inputs, const StepKind &kind);
+  passes::PlanRequest requestFor(const Compiled &compiled, const StepKind &kind);
   bool restore(Compiled &compiled) const;
   ir::Graph solve(Compiled &compiled) const;
-  Compiled planCaptured(frontend::Captured captured, Purpose purpose);
+  Compiled planCaptured(frontend::Captured captured, const StepKind &kind);
   void measureHostRoom();
   [[noreturn]] void refuseHost(Bytes shortfall) const;
 

@@ -50,9 +50,9 @@ void Model::setLearningRate(double learningRate) {
   guarded([&] { alive(impl).setLearningRate(learningRate); });
 }
 
-NamedTensors Model::state() {
+NamedTensors Model::state(const Gather &gather) {
   return guarded([&] {
-    const std::vector<at::Tensor> values = alive(impl).readState(false);
+    const std::vector<at::Tensor> values = alive(impl).readState(false, gather);
     NamedTensors named;
     for (size_t index = 0; index < values.size(); ++index)
       for (const std::string &name : impl->compiler().tensors()[index].names)
@@ -61,13 +61,13 @@ NamedTensors Model::state() {
   });
 }
 
-torch::jit::Module Model::staticModule() & {
-  return guarded([&] { return alive(impl).compiler().source().rebuild(impl->readState(false)); });
+torch::jit::Module Model::staticModule(const Gather &gather) & {
+  return guarded([&] { return alive(impl).compiler().source().rebuild(impl->readState(false, gather)); });
 }
 
-torch::jit::Module Model::staticModule() && {
+torch::jit::Module Model::staticModule(const Gather &gather) && {
   const std::unique_ptr<Impl> ended = std::move(impl);
-  return guarded([&] { return alive(ended).compiler().source().rebuild(ended->readState(true)); });
+  return guarded([&] { return alive(ended).compiler().source().rebuild(ended->readState(true, gather)); });
 }
 
 Report Model::report() const {

@@ -69,7 +69,7 @@ void PagedEngine::refuseReplacedData(const std::vector<at::Tensor> &leaves) cons
 
 PagedEngine::Outcome PagedEngine::runBatch(const Inputs &inputs, Purpose purpose) {
   const c10::InferenceMode tracked(false);
-  const frontend::StepOptions how = planner.stepOptions(purpose);
+  const frontend::StepOptions how = kindOf(purpose, options).how;
   run.beginStep(orders[purpose]);
   // A failure leaves copies under way, and the next step writes to host memory that they may use.
   auto drain = llvm::make_scope_exit([this] { store.device().drain(); });

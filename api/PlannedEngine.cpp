@@ -81,8 +81,9 @@ PlannedEngine::Plan &PlannedEngine::planFor(const Inputs &inputs, Purpose purpos
     flush();
     if (!plans.empty() && store.arenaSize() == Bytes{})
       activate(plans.front());
+    const StepKind kind = kindOf(purpose, options);
     Compiled compiled =
-        stale ? planner.refresh(found->compiled, inputs, purpose) : planner.compile(inputs, purpose);
+        stale ? planner.refresh(found->compiled, inputs, kind) : planner.compile(inputs, kind);
     if (stale)
       found = plans.insert(plans.erase(found), makePlan(key, std::move(compiled)));
     else

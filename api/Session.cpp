@@ -12,7 +12,7 @@ namespace memopt {
 using api::Purpose;
 
 Model::Impl::Impl(std::unique_ptr<frontend::Source> source, const Inputs &example, const Options &given)
-    : store(api::openDevice(given.device)), options(api::resolve(given, store.device())),
+    : store(api::openDevice(given.device), given.ranks), options(api::resolve(given, store.device())),
       planner(std::move(source), options, store), exampleSize(example.size()) {
   const Purpose purpose = !options.infer ? Purpose::Train : options.loss ? Purpose::Loss : Purpose::Forward;
   if (options.mode == Mode::Paged)
@@ -99,11 +99,11 @@ void Model::Impl::restoreAttributes(const std::string &pickled) {
   engine->attributesChanged();
 }
 
-std::vector<at::Tensor> Model::Impl::readState(bool consume) {
+std::vector<at::Tensor> Model::Impl::readState(bool consume, const Gather &gather) {
   engine->settle();
   if (consume)
     engine.reset(); // It shares the store's host memory.
-  std::map<std::string, at::Tensor> byName = store.read(consume);
+  std::map<std::string, at::Tensor> byName = store.read(consume, gather.onlyRank0, gather.dtype);
   std::vector<at::Tensor> values;
   for (const frontend::ModelTensor &tensor : planner.tensors())
     values.push_back(byName.at(tensor.state.name).set_requires_grad(tensor.requiresGrad));

@@ -15,7 +15,7 @@ public:
   void setLearningRate(double learningRate);
 
   /// One host copy for each of the compiler's tensors. After `consume`, nothing else may be called.
-  std::vector<at::Tensor> readState(bool consume);
+  std::vector<at::Tensor> readState(bool consume, const Gather &gather = {});
 
   /// The store, with every update applied and every buffer's data at its home, to read or to overwrite.
   runtime::Store &settledStore();

@@ -191,7 +191,7 @@ MemoryTrace trace(std::unique_ptr<frontend::Source> source, const Inputs &exampl
     rehearse(builder, store, options, planner, example);
   } else {
     try {
-      readPlan(builder, planner.compile(example, Purpose::Train).planned);
+      readPlan(builder, planner.compile(example, kindOf(Purpose::Train, options)).planned);
     } catch (const NotReplayable &obstacle) {
       throw Failure("recomputation is traced from a plan, and there is none because " +
                         llvm::StringRef(obstacle.what()).split('\n').first.str(),

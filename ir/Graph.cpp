@@ -16,6 +16,11 @@ NodeId Graph::append(Node node) {
   return nodes.back().id;
 }
 
+bool isCollective(const Node &node) {
+  return node.op == builtin::kAllGather || node.op == builtin::kReduceScatter ||
+         node.op == builtin::kReduceNorm;
+}
+
 int64_t elementSize(DType dtype) {
   switch (dtype) {
   case DType::Bool:

@@ -175,7 +175,17 @@ inline constexpr llvm::StringLiteral kFinish = "memopt.finish";
 /// Updates part of a chunk, which operand 0 views. Updates of one chunk share a lane and are all deferred or
 /// none. Update phase, and the only call that may run on the host lane.
 inline constexpr llvm::StringLiteral kUpdate = "memopt.update";
+/// Fills operand 1 with operand 0 of every rank, in the order of the ranks. May be replayed.
+inline constexpr llvm::StringLiteral kAllGather = "memopt.all_gather";
+/// Sums operand 0 over the ranks, in place. Only this rank's share, which operand 1 views, holds the sum.
+inline constexpr llvm::StringLiteral kReduceScatter = "memopt.reduce_scatter";
+/// Turns each rank's gradient norm, the one double of operand 0, into the square of the norm over all ranks.
+inline constexpr llvm::StringLiteral kReduceNorm = "memopt.reduce_norm";
 } // namespace builtin
+
+/// One of the three calls that all ranks make together, and the only ones that may run on the collective
+/// lane.
+bool isCollective(const Node &node);
 
 int64_t elementSize(DType dtype);
 bool isFloating(DType dtype);

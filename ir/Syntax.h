@@ -21,7 +21,7 @@ inline constexpr std::array kRoles{"parameter", "gradient",      "optimizer_stat
 inline constexpr std::array kFormats{"f32", "f64", "bf16", "f16", "split_bf16", "master_f16"};
 inline constexpr std::array kAccesses{"read", "write", "define", "effect", "workspace"};
 inline constexpr std::array kNodeKinds{"call", "alloc", "free", "prefetch", "offload", "wait"};
-inline constexpr std::array kLanes{"compute", "to_device", "to_host", "host"};
+inline constexpr std::array kLanes{"compute", "to_device", "to_host", "host", "collective"};
 inline constexpr std::array kPhases{"forward", "backward", "update"};
 
 template <typename Enum, size_t N> const char *spell(const std::array<const char *, N> &words, Enum value) {

@@ -32,7 +32,8 @@ uint64_t saturatedEnd(const Operand &view) {
 bool mayRunOn(const Node &node, Lane lane) {
   switch (node.kind) {
   case NodeKind::Call:
-    return lane == Lane::Compute || (lane == Lane::Host && node.op == builtin::kUpdate);
+    return lane == Lane::Compute || (lane == Lane::Host && node.op == builtin::kUpdate) ||
+           (lane == Lane::Collective && isCollective(node));
   case NodeKind::Prefetch:
     return lane == Lane::Compute || lane == Lane::ToDevice;
   case NodeKind::Offload:

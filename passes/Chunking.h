@@ -21,6 +21,7 @@ struct ChunkMember {
   std::vector<Piece> pieces; ///< Empty for a frozen parameter.
   /// In the chunk's gradients, were they as wide as the weights. Equals `offset` unless members overlap.
   Bytes gradientOffset;
+  Bytes start; ///< In a shard: how much of the parameter lies before this part. Pieces count from there.
 };
 
 /// Parameters of one format, in order of first use. Its weights are one buffer and its gradients another.
@@ -32,6 +33,8 @@ struct Chunk {
   std::vector<ChunkMember> members;
   std::vector<Bytes> slices;
   Bytes gradientSize; ///< Were they as wide as the weights.
+  /// Every rank holds all of it, because its members overlap or the forward pass writes to them.
+  bool replicated = false;
 
   std::string sliceName(size_t slice) const { return name + ".state" + std::to_string(slice); }
 };
@@ -41,6 +44,12 @@ struct ChunkLayout {
   std::vector<Chunk> chunks;
   int32_t ruleCount = 0;
   Bytes chunkSize;
+  /// If the state is sharded: the chunks before they were cut. `chunks` are then this rank's shards of them.
+  std::vector<Chunk> wholes;
+  int rank = 0, ranks = 1;
+
+  bool isSharded() const { return !wholes.empty(); }
+  const std::vector<Chunk> &wholeChunks() const { return isSharded() ? wholes : chunks; }
 };
 
 /// Lays out every parameter buffer of `graph`, unused ones last. A chunk holds about `chunkSize` bytes of
@@ -54,9 +63,14 @@ using SharedRange = std::vector<std::pair<std::string, Bytes>>;
 /// state. The trainable ones must have one format, and that without a master; the others may have any type.
 void shareMemory(ChunkLayout &layout, const SharedRange &range);
 
+/// What `rank` of `ranks` holds of a chunk: an equal run of its bytes, with the parts of members that lie
+/// there.
+Chunk shardOf(const Chunk &whole, int rank, int ranks, Bytes chunkSize);
+
 struct UpdateOptions {
-  bool needsVerdict = false; ///< Clipping or loss scaling: no update may start before backward ends.
-  bool accumulate = false;   ///< Gradients are summed over several runs, in a wide type.
+  bool needsVerdict = false;  ///< Clipping or loss scaling: no update may start before backward ends.
+  bool accumulate = false;    ///< Gradients are summed over several runs, in a wide type.
+  bool wideReduction = false; ///< Gradients are summed over the ranks in that type.
 };
 
 /// The names of the buffers through which the host steers the update.
@@ -64,6 +78,8 @@ inline constexpr llvm::StringLiteral kControlsName = "controls"; ///< Input: one
 inline constexpr llvm::StringLiteral kRulesName =
     "rules"; ///< Input: per parameter, this step's `Rule`, then the last one's.
 inline constexpr llvm::StringLiteral kVerdictName = "verdict"; ///< Output: one `Verdict`.
+/// Input under sharding: one `Controls` as it is by default, for the work that comes before a collective.
+inline constexpr llvm::StringLiteral kPlainControlsName = "plain_controls";
 
 /// Makes parameters views of their chunks, and turns each `memopt.gradient` into collect, finish and update
 /// calls, timed for `machine`.

@@ -12,6 +12,19 @@ namespace memopt::passes {
 
 enum class Recomputation : uint8_t { Auto, Always, Never };
 
+/// Decisions that are not the solver's. Each share is from 0 to 1, by size.
+struct Constraints {
+  std::optional<double> reshardedShare;        ///< Of the gathered chunks: those that backward gathers again.
+  std::optional<double> offloadedWeightsShare; ///< Of the weights: those that are not resident.
+  std::optional<double> offloadedStateShare;   ///< The same for the optimizer's state.
+  /// The `collectiveOrder` of the plan that another rank follows.
+  std::optional<std::vector<int32_t>> collectiveOrder;
+};
+
+/// The collectives that a plan runs, in its order. Each is its place among those of the logical graph, so one
+/// that is replayed appears twice.
+std::vector<int32_t> collectiveOrder(const ir::Graph &planned);
+
 struct PlanRequest {
   Bytes budget;
   std::optional<Bytes> hostBudget; ///< Bounds `Summary::host`.
@@ -24,6 +37,7 @@ struct PlanRequest {
   /// If set, exactly these buffers are resident, at these offsets, so that the plan can alternate with
   /// another. They are matched by role and name; those that the graph lacks are added to it.
   std::optional<std::vector<ir::Buffer>> residents;
+  Constraints constraints;
 };
 
 struct Footprint {

@@ -10,7 +10,8 @@ namespace {
 
 using Json = nlohmann::json;
 
-constexpr std::array<const char *, kLaneCount> kLaneNames{"compute", "to device", "to host", "host"};
+constexpr std::array<const char *, kLaneCount> kLaneNames{"compute", "to device", "to host", "host",
+                                                          "collectives"};
 constexpr std::array kPhaseNames{"forward", "backward", "update"};
 
 Json label(const char *what, int process, size_t track, const char *name) {

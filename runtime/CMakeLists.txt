@@ -3,12 +3,14 @@ add_subdirectory(optimizer)
 
 memopt_layer(memopt_runtime memopt_passes memopt_optimizer torch nlohmann_json::nlohmann_json)
 memopt_glue(memopt_runtime)
-file(GLOB paged CONFIGURE_DEPENDS paged/*.cpp)
-target_sources(memopt_runtime PRIVATE ${paged})
+file(GLOB parts CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*.cpp)
+list(FILTER parts EXCLUDE REGEX "^(checkpoint|cuda|optimizer)/")
+target_sources(memopt_runtime PRIVATE ${parts})
 # The pager searches its pages at every call.
 set_source_files_properties(paged/Policy.cpp paged/Ranges.cpp PROPERTIES COMPILE_OPTIONS -O2
                             SKIP_PRECOMPILE_HEADERS ON)
 if(MEMOPT_WITH_CUDA)
-  target_sources(memopt_runtime PRIVATE cuda/CudaDevice.cpp cuda/CudaHook.cpp cuda/HostLane.cpp)
+  file(GLOB cuda CONFIGURE_DEPENDS cuda/*.cpp)
+  target_sources(memopt_runtime PRIVATE ${cuda})
   target_link_libraries(memopt_runtime PUBLIC torch_cuda)
 endif()

@@ -46,6 +46,8 @@ public:
     push(lane, std::move(task));
   }
 
+  void communicate(Lane lane, std::function<void()> calls) override { enqueue(lane, std::move(calls)); }
+
   void launch(const OptimizerWork &work) override {
     std::visit([](const auto &kernel) { optimizer::runOnHost(kernel); }, work);
   }
@@ -72,7 +74,7 @@ public:
   }
 
   void synchronize() override {
-    for (Lane lane : {Lane::ToDevice, Lane::ToHost, Lane::Host})
+    for (Lane lane : {Lane::ToDevice, Lane::ToHost, Lane::Host, Lane::Collective})
       wait(Lane::Compute, *record(lane, false));
   }
 

@@ -1,5 +1,5 @@
 /// \file
-/// What the runtime needs from a backend: memory, four lanes, and events between them.
+/// What the runtime needs from a backend: memory, lanes, and events between them.
 #pragma once
 
 #include "runtime/optimizer/Kernels.h"
@@ -53,6 +53,8 @@ public:
   virtual void copy(Lane lane, Direction direction, void *to, const void *from, Bytes size) = 0;
   /// Runs `task`, which must not throw or use the device, on the host in the order of `lane`.
   virtual void enqueue(Lane lane, std::function<void()> task) = 0;
+  /// Puts the LibTorch calls that `calls` makes on `lane`. They may block it, and must not throw or allocate.
+  virtual void communicate(Lane lane, std::function<void()> calls) = 0;
   /// Queues an optimizer kernel on the compute lane.
   virtual void launch(const OptimizerWork &work) = 0;
 

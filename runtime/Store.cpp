@@ -287,7 +287,7 @@ void Store::readChunk(const passes::Chunk &chunk, std::map<std::string, at::Tens
   }
 }
 
-std::map<std::string, at::Tensor> Store::read(bool consume) {
+std::map<std::string, at::Tensor> Store::read(bool consume, bool, std::optional<c10::ScalarType>) {
   const PlainDispatch plain;
   if (consume) {
     spill.reset();

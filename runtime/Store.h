@@ -9,6 +9,10 @@
 #include <ATen/core/Tensor.h>
 #include <llvm/ADT/ArrayRef.h>
 
+namespace memopt {
+class Ranks;
+} // namespace memopt
+
 namespace memopt::runtime {
 
 /// A parameter, module buffer or constant as the user gave it.
@@ -31,11 +35,14 @@ struct StateTensor {
 
 class Store {
 public:
-  explicit Store(std::unique_ptr<Device> device) : backend(std::move(device)) {}
+  /// With `ranks`, it holds only this rank's shard of each chunk.
+  explicit Store(std::unique_ptr<Device> device, std::shared_ptr<Ranks> ranks = nullptr)
+      : backend(std::move(device)), group(std::move(ranks)) {}
 
   static bool holds(ir::Role role);
 
   Device &device() const { return *backend; }
+  Ranks *ranks() const { return group.get(); }
   std::byte *arena() const { return arenaMemory.get(); }
   Bytes arenaSize() const { return arenaBytes; }
 
@@ -69,9 +76,12 @@ public:
 
   const StateTensor &tensor(ir::Role role, const std::string &name) const { return tensors.at({role, name}); }
 
-  /// Host copies of the parameters and module buffers in their original types, by name. With `consume`, each
-  /// chunk's state is freed as it is read, and the store is of no further use.
-  std::map<std::string, at::Tensor> read(bool consume);
+  /// Host copies of the parameters and module buffers, by name, in their original types or else in `dtype`.
+  /// With `consume`, each chunk's state is freed as it is read, and the store is of no further use.
+  std::map<std::string, at::Tensor> read(bool consume, bool onlyRank0, std::optional<c10::ScalarType> dtype);
+
+  /// Gives a parameter or module buffer a new value of its shape. A parameter's moments stay.
+  void write(ir::Role role, const std::string &name, const at::Tensor &value);
 
 private:
   struct Entry {
@@ -93,6 +103,7 @@ private:
   void transfer(Direction direction, const Entry &entry, std::byte *host);
 
   std::unique_ptr<Device> backend;
+  std::shared_ptr<Ranks> group;
   Memory arenaMemory, spill, staging;
   Bytes arenaBytes, spillBytes, stagingBytes;
   passes::ChunkLayout chunks;

@@ -19,6 +19,8 @@ struct Machine {
   Bandwidth deviceUpdate{2500e9};                     ///< Bytes read plus written by the device's optimizer.
   Seconds copyLatency{8e-6};                          ///< Added to each copy.
   Seconds kernelLatency{2e-6};                        ///< The time of a kernel that does next to nothing.
+  Bandwidth interconnect{20e9};                       ///< What one rank receives in a collective.
+  Seconds hopLatency{5e-6};                           ///< A collective takes this once per other rank.
 };
 
 } // namespace memopt::solver

@@ -56,7 +56,7 @@ private:
 
   void finishNextTask() {
     assert(running != 0 && "a task waits for a later one");
-    const std::array<double, kLaneCount> &speed = speeds[running >> 1];
+    const std::array<double, kLaneCount> &speed = speeds[running >> 1 & 7];
     size_t soonest = kLaneCount;
     double elapsed = 0;
     for (size_t lane = 0; lane < kLaneCount; ++lane)
@@ -75,7 +75,7 @@ private:
   llvm::ArrayRef<Task> tasks;
   bool first, last;
   std::vector<TaskIndex> next;                          ///< On the same lane.
-  std::array<std::array<double, kLaneCount>, 8> speeds; ///< By the running lanes, compute aside.
+  std::array<std::array<double, kLaneCount>, 8> speeds; ///< By the copies and the host.
   std::array<TaskIndex, kLaneCount> head;               ///< The first unfinished task.
   std::array<double, kLaneCount> remaining{};
   unsigned running = 0; ///< One bit per lane.
@@ -101,7 +101,7 @@ std::array<double, kLaneCount> laneSpeeds(const Machine &machine, bool toDevice,
   const double lossPerCopy = (1 - share(machine.hostUpdateBusy, machine.hostUpdate)) / 2;
   return {1, toDevice ? copySpeed(toHost, machine.toDevice, machine.toDeviceDuplex, machine.toDeviceBusy) : 0,
           toHost ? copySpeed(toDevice, machine.toHost, machine.toHostDuplex, machine.toHostBusy) : 0,
-          host ? 1 - lossPerCopy * (int{toDevice} + int{toHost}) : 0};
+          host ? 1 - lossPerCopy * (int{toDevice} + int{toHost}) : 0, 1};
 }
 
 Timeline simulate(llvm::ArrayRef<Task> tasks, const Machine &machine, bool first, bool last) {

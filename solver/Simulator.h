@@ -1,5 +1,5 @@
 /// \file
-/// Runs tasks on the four lanes, at speeds that change with what the other lanes are doing.
+/// Runs tasks on the lanes, at speeds that change with what the other lanes are doing.
 #pragma once
 
 #include "solver/Machine.h"
@@ -24,7 +24,7 @@ struct Task {
   Runs runs = Runs::Every;
   Seconds alone{0}; ///< With no contention.
   /// Per lane, the last task that must have finished. Each is earlier in the list.
-  std::array<TaskIndex, kLaneCount> after{kNoTask, kNoTask, kNoTask, kNoTask};
+  std::array<TaskIndex, kLaneCount> after{kNoTask, kNoTask, kNoTask, kNoTask, kNoTask};
 
   void waitFor(Lane other, TaskIndex task) { after[indexOf(other)] = std::max(after[indexOf(other)], task); }
 };

@@ -146,6 +146,11 @@ public:
     [[maybe_unused]] const Task *ownedByDriver = owned.release();
   }
 
+  void communicate(Lane lane, std::function<void()> calls) override {
+    const c10::cuda::CUDAStreamGuard onLane(c10::cuda::getStreamFromExternal(stream(lane), index));
+    calls();
+  }
+
   void launch(const OptimizerWork &work) override {
     std::visit([this](const auto &kernel) { optimizer::launch(kernel, stream(Lane::Compute)); }, work);
   }

@@ -6,11 +6,11 @@ from tool import MEM_OPT
 
 
 def pytest_collection_modifyitems(items):
-    if torch.cuda.is_available():
-        return
     for item in items:
-        if item.get_closest_marker("gpu"):
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("slow") and os.environ.get("MEMOPT_SLOW") != "1":
+            item.add_marker(pytest.mark.skip(reason="slow: set MEMOPT_SLOW=1"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -65,6 +65,22 @@ struct ParameterGroup {
   std::optional<double> learningRateFactor; ///< Multiplies the learning rate, also after `setLearningRate`.
 };
 
+class Ranks; ///< The processes that train one model together. See memopt/ranks.h.
+
+/// Shares, from 0 to 1 and by size, that take a decision away from the solver. Each that is not set is its
+/// own.
+struct Placement {
+  std::optional<double> shardParameters;   ///< Gathered again for backward. The rest stays whole until then.
+  std::optional<double> offloadParameters; ///< At home on the host. The rest stays on the device.
+  std::optional<double> offloadOptimizer;  ///< The same for the optimizer's state.
+};
+
+/// Who gets a copy of the model's tensors, and in which type.
+struct Gather {
+  bool onlyRank0 = false;               ///< Other ranks get tensors on the meta device, which hold no data.
+  std::optional<c10::ScalarType> dtype; ///< For floating-point tensors. By default each keeps its own.
+};
+
 struct Options {
   std::optional<int64_t> budget; ///< Bytes of device memory. By default, nearly all that is free.
   Backend device = Backend::Auto;
@@ -89,6 +105,10 @@ struct Options {
 
   Loss loss;       ///< By default the model's first result is the loss.
   int targets = 1; ///< With `loss`: this many of a step's last inputs go to it instead of the model.
+
+  std::shared_ptr<Ranks> ranks; ///< Shard the state over these. Each rank then makes the same calls.
+  bool reduceInFp32 = true;     ///< Sum 16-bit gradients over the ranks in fp32, which sends twice the bytes.
+  Placement placement;
 
   std::string plan; ///< A stored plan (`ModelFile::plan`), used if it still fits the model and options.
   std::string machineFile; ///< Plan with the rates in this file instead of this machine's.
@@ -180,14 +200,14 @@ public:
   void loadCheckpoint(const std::string &folder);
 
   /// Host copies of the parameters and buffers, in their original types. Tied names share a tensor.
-  NamedTensors state();
+  NamedTensors state(const Gather &gather = {});
 
   /// A plain module on the host with the same names, shapes and ties, sharing nothing with this model. For
   /// a callable it has the tensors but no methods.
-  torch::jit::Module staticModule() &;
+  torch::jit::Module staticModule(const Gather &gather = {}) &;
 
   /// The same, but frees the optimizer state first, so that host memory does not grow. Ends the model.
-  torch::jit::Module staticModule() &&;
+  torch::jit::Module staticModule(const Gather &gather = {}) &&;
 
   Report report() const;
 
@@ -208,6 +228,9 @@ public:
 
   /// The predicted step and, if one was traced, the measured one, in the JSON format that Perfetto opens.
   std::string timeline() const;
+
+  /// One self-contained HTML page that explains the plan. Solves it again at several budgets.
+  std::string htmlReport(const std::string &title = "model") const;
 
 private:
   std::unique_ptr<Impl> impl;
