@@ -7,6 +7,14 @@
 /// model.staticModule().save("trained.pt");
 /// ```
 ///
+/// Or, with `ownLoop`, from a loop that computes the loss itself:
+///
+/// ```
+/// criterion(model({batch}).toTensor(), labels).backward();
+/// model.update();
+/// model.zeroGrad();
+/// ```
+///
 /// Every failure is a `memopt::Error`. Use a `Model` from one thread at a time.
 #pragma once
 
@@ -90,6 +98,7 @@ struct Options {
   Mode mode = Mode::Auto;
   std::optional<int64_t> hostBudget; ///< By default, what the machine or its cgroup has free.
   bool infer = false;                ///< Plan the forward pass alone, and keep no optimizer state.
+  bool ownLoop = false;              ///< Plan the example for `operator()` and `update`, not for `step`.
   bool exact = false;                ///< Make no rewrite that changes rounding.
 
   Optimizer optimizer = Optimizer::AdamW;
@@ -117,8 +126,15 @@ struct Options {
   std::function<void(const std::string &)> notice; ///< Hears what the user should know; default: stderr.
 };
 
+/// One parameter's update rule. For SGD, `beta1` is the momentum.
+struct Hyperparameters {
+  double learningRate = 1e-3;
+  double beta1 = 0.9, beta2 = 0.999, epsilon = 1e-8;
+  double weightDecay = 0.01;
+};
+
 struct StepResult {
-  double loss = 0;         ///< Of this batch.
+  double loss = 0;         ///< Of this batch. `update` does not know it.
   bool finished = true;    ///< This was the last batch of an update. Only then is the rest set.
   double gradientNorm = 0; ///< Global L2, unscaled, before clipping.
   bool skipped = false;    ///< An fp16 gradient overflowed, so the weights stay as they are.
@@ -185,8 +201,38 @@ public:
   /// include its targets, as the example's do, the result is the loss.
   c10::IValue forward(const Inputs &inputs);
 
-  /// Takes effect from the next update that finishes.
+  /// Runs the model for a loop that computes the loss itself, so `loss` and `accumulate` play no part. The
+  /// results are new tensors on `device()`, outside the budget. With gradient mode on, `backward` through
+  /// them adds to the model's gradients, and reaches inputs that require one. It works once for each call,
+  /// and not after an `update`. With gradient mode off, or with `infer`, this is an evaluation, which may
+  /// come at any point of the loop.
+  c10::IValue operator()(const Inputs &inputs);
+
+  /// Applies the gradients that `backward` has summed, and does nothing if there are none. Call `zeroGrad`
+  /// before the next `backward`. Like `step`, it may leave work to overlap the next call.
+  StepResult update();
+
+  /// Discards the gradients that `backward` has summed.
+  void zeroGrad();
+
+  /// For all parameters, times their group's factor. This and the next three take effect from the next update
+  /// that finishes, and are cheap enough to call before each.
   void setLearningRate(double learningRate);
+
+  /// For the parameters with these names. Those that are frozen are passed over.
+  void setHyperparameters(const std::vector<std::string> &names, const Hyperparameters &values);
+
+  /// Only the parameters with these names are updated, and count in the gradient norm. At first all do.
+  void updateOnly(const std::vector<std::string> &names);
+
+  /// The largest global gradient norm; 0 turns clipping off.
+  void setClip(double clip);
+
+  /// Sets `training` throughout a TorchScript module. A callable should take its mode as an input.
+  void train(bool on = true);
+
+  /// Where the model runs.
+  c10::Device device() const;
 
   Position position() const;
 
@@ -201,6 +247,17 @@ public:
 
   /// Host copies of the parameters and buffers, in their original types. Tied names share a tensor.
   NamedTensors state(const Gather &gather = {});
+
+  /// Gives the named parameters and buffers new values of their shapes. The others, and the optimizer's
+  /// state, stay. An unknown name or a wrong shape changes nothing.
+  void loadState(const NamedTensors &values);
+
+  /// Host copies, for each parameter that has been updated, under its first name: NAME.step (one int64) and
+  /// NAME.exp_avg and NAME.exp_avg_sq, or for SGD NAME.momentum_buffer.
+  NamedTensors optimizerState();
+
+  /// Replaces the optimizer's state with one in that form. A parameter that it leaves out starts afresh.
+  void loadOptimizerState(const NamedTensors &values);
 
   /// A plain module on the host with the same names, shapes and ties, sharing nothing with this model. For
   /// a callable it has the tensors but no methods.
