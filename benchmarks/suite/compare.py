@@ -1,6 +1,6 @@
 """Runs mem-opt and a peer back to back on one GPU and holds the ratio against its target.
 
-Prints a JSON line per target, then a Markdown table on stderr.
+Prints a JSON line per target, then a Markdown table on stderr. With --results, an interrupted run resumes.
 Device memory is read from the driver, not from mem-opt.
 """
 
@@ -10,15 +10,16 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import threading
+import time
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
-from typing import Any
 
 import pynvml
+import results
+import runs
+from results import Row
 
-HERE = Path(__file__).parent
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 CONTEXT_GIB = 1.0  # allowance outside the budget, for the CUDA context and library handles
 TRAIN = ["--steps", "8", "--lr", "1e-5", "--weight-decay", "0.01"]
 CLIP = ["--clip", "1.0"]
@@ -28,16 +29,17 @@ COLUMNS = {
     "step_s": "Step (s)",
     "peer_name": "Peer",
     "peer_step_s": "Peer's step (s)",
+    "peer_gib": "Peer's memory (GiB)",
     "speedup": "Speed-up",
     "wanted": "Wanted",
     "predicted_s": "Predicted (s)",
     "lower_bound_s": "Lower bound (s)",
     "plan_s": "Planning (s)",
+    "first_step_s": "To first step (s)",
     "driver_gib": "Driver (GiB)",
     "arena_over_live": "Arena / live peak",
     "host_bytes_per_parameter": "Host bytes per parameter",
 }
-Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,13 @@ class Target:
     workload: str
     budget_gib: int
     peer: str
-    speedup: float  # the peer's step time over mem-opt's
+    speedup: float | None  # the peer's step time over mem-opt's; None only reports it
     mode: str = "auto"
+    others: tuple[str, ...] = ()  # peers that are only reported
+
+    @property
+    def peers(self) -> tuple[str, ...]:
+        return self.peer, *self.others
 
 
 TARGETS = {
@@ -61,40 +68,11 @@ TARGETS = {
     "xl-20": Target("gpt2-xl", 20, "resident", 1.0),
     "xl-48": Target("gpt2-xl", 48, "compiled", 0.85),
     "3b-6": Target("llama-3b", 6, "zero2-offload", 1.5),
-    "3b-27": Target("llama-3b", 27, "zero2-offload", 2.3),
+    "3b-27": Target("llama-3b", 27, "zero2-offload", 2.3, others=("checkpointed",)),
+    # Nothing is tuned on these two.
+    "vit-8": Target("vit-large", 8, "resident", None, others=("checkpointed",)),
+    "bert-8": Target("bert-large", 8, "resident", None, others=("checkpointed",)),
 }
-
-
-def output_of(*command: str | Path) -> str:
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-
-def traced(workload: str, directory: Path) -> Path:
-    if not (directory / f"{workload}.batches.pt").exists():  # written last, so the model is whole
-        output_of(sys.executable, HERE / "workloads.py", workload, directory)
-    return directory / workload
-
-
-@cache
-def peer_result(workload: str, peer: str) -> dict[str, Any]:
-    lines = output_of(sys.executable, HERE / "peers.py", workload, peer).splitlines()
-    return json.loads(next(line for line in lines if line.startswith('{"workload"')))
-
-
-def watched(*command: str) -> tuple[dict[str, Any], float]:
-    """mem-opt's JSON result, and the most GiB that the driver saw it add."""
-    gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
-    samples, done = [pynvml.nvmlDeviceGetMemoryInfo(gpu).used], threading.Event()
-
-    def poll() -> None:
-        while not done.wait(0.02):
-            samples.append(pynvml.nvmlDeviceGetMemoryInfo(gpu).used)
-
-    threading.Thread(target=poll, daemon=True).start()
-    try:
-        return json.loads(output_of(*command)), (max(samples) - samples[0]) / 2**30
-    finally:
-        done.set()
 
 
 def learns_alike(ours: list[float], theirs: list[float]) -> bool:
@@ -105,7 +83,7 @@ def learns_alike(ours: list[float], theirs: list[float]) -> bool:
 
 def command_for(name: str, options: argparse.Namespace) -> list[str]:
     target = TARGETS[name]
-    model = traced(target.workload, options.work_dir)
+    model = runs.traced(target.workload, options.work_dir)
     if target.peer.startswith("infer"):
         verb, flags = "run", ["--steps", "8"]
     else:
@@ -118,39 +96,58 @@ def command_for(name: str, options: argparse.Namespace) -> list[str]:
     return [options.mem_opt, verb, *files, *settings, *flags]
 
 
-def compare(name: str, options: argparse.Namespace) -> Row:
-    """`holds` is None where the options leave the target unjudged. Going over the budget always fails."""
+def conditions(options: argparse.Namespace) -> Row:
+    return {"clip": not options.no_clip, "with_peers": not options.skip_peer}
+
+
+def compare(name: str, options: argparse.Namespace, peers: runs.Peers) -> Row:
+    """`holds` is None where the target or the options ask only for a report. Over the budget, it is False."""
     target = TARGETS[name]
-    ours, driver_gib = watched(*command_for(name, options))
+    ours = runs.watched(*command_for(name, options))
     step = statistics.median(ours["step_seconds"][2:-1])
-    fits = driver_gib <= target.budget_gib + CONTEXT_GIB
+    fits = ours["driver_gib"] <= target.budget_gib + CONTEXT_GIB
     row: Row = {
         "target": name,
+        "workload": target.workload,
+        "mode": ours["mode"],
+        **conditions(options),
+        "boot": BOOT_ID.read_text().strip(),
         "holds": None if fits else False,
         "speedup": None,
         "wanted": target.speedup,
         "step_s": round(step, 4),
+        "first_step_s": round(ours["first_step_s"], 1),
         "predicted_s": ours["predicted_step_seconds"],
         "lower_bound_s": ours["lower_bound_seconds"],
         "bound_by": ours["bound_by"],
+        "capture_s": round(ours["capture_seconds"], 2),
         "plan_s": round(ours["plan_seconds"], 2),
-        "driver_gib": round(driver_gib, 2),
+        "driver_gib": round(ours["driver_gib"], 2),
         "arena_over_live": round(ours["arena_bytes"] / ours["live_peak_bytes"], 4),
         "host_gib": round(ours["host_bytes"] / 2**30, 1),
         "host_bytes_per_parameter": round(ours["host_bytes"] / ours["parameter_count"], 1),
         "losses": ours["losses"],
+        "peers": [],
     }
     if options.skip_peer:
         return row
     try:
-        peer = peer_result(target.workload, target.peer)
+        for peer in target.peers:
+            row["peers"].append(peers.result(target.workload, peer))
+            if peer == target.peer:
+                row |= judge(target, row, fits and not options.no_clip)
     except subprocess.CalledProcessError as error:
-        return row | failure(name, error)  # mem-opt's own figures are still worth having
-    speedup = peer["step_s"] / step
-    row |= {"speedup": round(speedup, 2), "peer": peer}
-    if not options.no_clip:
-        row["holds"] = speedup >= target.speedup and fits and learns_alike(ours["losses"], peer["losses"])
+        row |= failure(name, error)  # mem-opt's own figures are still worth having
     return row
+
+
+def judge(target: Target, row: Row, judged: bool) -> Row:
+    peer = row["peers"][0]
+    speedup = peer["step_s"] / row["step_s"]
+    verdict: Row = {"speedup": round(speedup, 2), "learns_alike": learns_alike(row["losses"], peer["losses"])}
+    if judged and target.speedup is not None:
+        verdict["holds"] = speedup >= target.speedup and verdict["learns_alike"]
+    return verdict
 
 
 def failure(name: str, error: Exception) -> Row:
@@ -171,9 +168,11 @@ def cell(value: object) -> str:
 def table(rows: list[Row]) -> str:
     lines = [list(COLUMNS.values()), ["---"] * len(COLUMNS)]
     for row in rows:
-        peer = row.get("peer", {})
-        values = row | {"peer_name": peer.get("peer"), "peer_step_s": peer.get("step_s")}
-        lines.append([cell(values.get(key)) for key in COLUMNS])
+        for index, peer in enumerate(row.get("peers") or [{}]):
+            values = {"speedup": peer["step_s"] / row["step_s"]} if index else dict(row)
+            values |= {"peer_name": peer.get("peer"), "peer_step_s": peer.get("step_s")}
+            values["peer_gib"] = peer.get("reserved_gib")
+            lines.append([cell(values.get(key)) for key in COLUMNS])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -183,6 +182,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("targets", nargs="*", metavar="target", help=f"default: all of {', '.join(TARGETS)}")
     parser.add_argument("--no-clip", action="store_true", help="run mem-opt unclipped; report, do not judge")
     parser.add_argument("--skip-peer", action="store_true", help="run mem-opt alone; report, do not judge")
+    parser.add_argument(
+        "--results", type=Path, help="add each result here, and skip the targets that have one"
+    )
     parser.add_argument("--work-dir", type=Path, help="keep traced models here for the next invocation")
     parser.add_argument("--timeline-dir", type=Path, help="write each target's timeline here")
     options = parser.parse_intermixed_args()
@@ -191,24 +193,54 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
+def run_missing(names: list[str], options: argparse.Namespace) -> None:
+    saved = results.load(options.results)
+
+    def is_done(name: str) -> bool:
+        return (
+            name in saved
+            and "error" not in saved[name]
+            and conditions(options).items() <= saved[name].items()
+        )
+
+    missing = {name: TARGETS[name] for name in names if not is_done(name)}
+    wanted = [(target.workload, peer) for target in missing.values() for peer in target.peers]
+    # Hosts differ widely, so a ratio is only taken between runs on one.
+    here = [row for row in saved.values() if row.get("boot") == BOOT_ID.read_text().strip()]
+    peers = runs.Peers([] if options.skip_peer else wanted, [peer for row in here for peer in row["peers"]])
+    started = time.perf_counter()
+    runs.prepare([target.workload for target in missing.values()], peers, options.work_dir)
+    print(f"prepared in {time.perf_counter() - started:.0f} s", file=sys.stderr)
+    for name in missing:
+        started = time.perf_counter()
+        try:
+            row = compare(name, options, peers)
+        except Exception as error:  # one target's failure must not cost the others' results
+            row = failure(name, error)
+        row["wall_s"] = round(time.perf_counter() - started)
+        results.append(options.results, row)
+        print(json.dumps(row), flush=True)
+    peers.dismiss()
+
+
 def main() -> int:
     options = parse_arguments()
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
         sys.exit(f"error: the benchmarks need an NVIDIA GPU and its driver ({error})")
-    rows = []
+    names = list(dict.fromkeys(options.targets or TARGETS))
     with tempfile.TemporaryDirectory() as scratch:
         options.work_dir = options.work_dir or Path(scratch)
-        for folder in filter(None, (options.work_dir, options.timeline_dir)):
-            folder.mkdir(parents=True, exist_ok=True)
-        for name in options.targets or TARGETS:
-            try:
-                row = compare(name, options)
-            except Exception as error:  # one target's failure must not cost the others' results
-                row = failure(name, error)
-            print(json.dumps(row), flush=True)
-            rows.append(row)
+        options.results = options.results or Path(scratch) / "results.jsonl"
+        try:
+            for folder in filter(None, (options.work_dir, options.timeline_dir, options.results.parent)):
+                folder.mkdir(parents=True, exist_ok=True)
+            options.results.touch()
+        except OSError as error:
+            sys.exit(f"error: {error}")
+        run_missing(names, options)
+        rows = [results.load(options.results)[name] for name in names]
     print(table(rows), file=sys.stderr)
     return 1 if any(row["holds"] is False for row in rows) else 0
 

@@ -1,6 +1,8 @@
 """Times one peer on one workload on one GPU and prints a JSON line.
 
-Usage: python peers.py WORKLOAD PEER
+Usage: python peers.py WORKLOAD PEER [--wait]
+       python peers.py --build-deepspeed
+With --wait it prints `ready` after its imports, and goes on when it has read a line.
 A training peer takes a whole step: bf16 compute, fp32 AdamW state, gradient norm clipped to 1.
 `floor` is eager forward + backward alone, everything resident in bf16: no optimizer, no recomputation.
 The `infer-` peers run the forward pass alone, in bf16.
@@ -13,12 +15,14 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from workloads import WithLoss, build
+from workloads import WORKLOADS, WithLoss, build
 
 Step = Callable[[Tensor], Tensor]
 LR, WARMUP, STEPS = 1e-5, 2, 4
@@ -89,11 +93,16 @@ def fsdp2(model: WithLoss) -> Step:
     return plain(model, autocast=False)
 
 
-def deepspeed_zero(model: WithLoss, stage: int) -> Step:
+def import_deepspeed() -> ModuleType:
     # DeepSpeed compiles its CPU Adam on first use, and cannot parse an inherited list such as "9.0a".
     os.environ["TORCH_CUDA_ARCH_LIST"] = "{}.{}".format(*torch.cuda.get_device_capability())
     import deepspeed
 
+    return deepspeed
+
+
+def deepspeed_zero(model: WithLoss, stage: int) -> Step:
+    deepspeed = import_deepspeed()
     single_rank()
     host = {"device": "cpu", "pin_memory": True}
     zero = {"stage": stage, "offload_optimizer": host, "overlap_comm": True} | (
@@ -141,7 +150,22 @@ PEERS: dict[str, Callable[[WithLoss], Step]] = {
 }
 
 
-def main(workload: str, peer: str) -> None:
+def process_age() -> float:
+    started = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - started / os.sysconf("SC_CLK_TCK")
+
+
+def await_turn(workload: str) -> float:
+    """Returns the seconds that it waited, which it does without a CUDA context."""
+    WORKLOADS[workload].model_class()
+    start = time.perf_counter()
+    print("ready", flush=True)
+    if not sys.stdin.readline():
+        os._exit(0)
+    return time.perf_counter() - start
+
+
+def main(workload: str, peer: str, waited: float) -> None:
     model, tokens = build(workload, "cuda")
     step = PEERS[peer](model)
     seconds, losses = [], []
@@ -154,12 +178,15 @@ def main(workload: str, peer: str) -> None:
         losses.append(round(step(tokens).item(), 3))
         torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
+        if index == 0:
+            first_step = process_age() - waited
     print(
         json.dumps(
             {
                 "workload": workload,
                 "peer": peer,
                 "step_s": round(statistics.median(seconds[WARMUP:]), 4),
+                "first_step_s": round(first_step, 1),
                 "allocated_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1),
                 "reserved_gib": round(torch.cuda.max_memory_reserved() / 2**30, 1),
                 "host_gib": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 1),
@@ -172,4 +199,10 @@ def main(workload: str, peer: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:3])
+    if sys.argv[1:] == ["--build-deepspeed"]:
+        import_deepspeed()
+        from deepspeed.ops.op_builder import CPUAdamBuilder
+
+        CPUAdamBuilder().load()
+    else:
+        main(sys.argv[1], sys.argv[2], await_turn(sys.argv[1]) if "--wait" in sys.argv else 0)
