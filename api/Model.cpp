@@ -26,7 +26,7 @@ std::vector<SweepPoint> sweepOf(const api::Compiled &plan, int points) {
   budgets.push_back(plan.footprint.resident);
   budgets.erase(std::unique(budgets.begin(), budgets.end()), budgets.end());
   std::vector<SweepPoint> curve;
-  for (const passes::SweepPoint &point : passes::sweep(plan.captured.graph, plan.request, budgets))
+  for (const passes::SweepPoint &point : api::sweep(plan, budgets))
     curve.push_back({point.budget.count, point.time.count(), point.bound.time.count(), point.bound.resource});
   return curve;
 }
@@ -45,6 +45,24 @@ StepResult Model::step(const Inputs &inputs) {
 c10::IValue Model::forward(const Inputs &inputs) {
   return guarded([&] { return alive(impl).forward(inputs); });
 }
+
+c10::IValue Model::operator()(const Inputs &inputs) {
+  return guarded([&] { return alive(impl).loop().forward(inputs); });
+}
+
+StepResult Model::update() {
+  return guarded([&] { return alive(impl).loop().update(); });
+}
+
+void Model::zeroGrad() {
+  guarded([&] { alive(impl).loop().zeroGrad(); });
+}
+
+void Model::train(bool on) {
+  guarded([&] { alive(impl).compiler().source().setTraining(on); });
+}
+
+c10::Device Model::device() const { return alive(impl).device().where(); }
 
 void Model::setLearningRate(double learningRate) {
   guarded([&] { alive(impl).setLearningRate(learningRate); });
@@ -86,7 +104,7 @@ std::string Model::storedPlan() const {
   if (alive(impl).isPaged())
     return api::storePlan({}, {}, impl->settings());
   const api::Compiled &plan = impl->plans().examplePlan();
-  return api::storePlan(plan.captured.graph, plan.planned, impl->settings());
+  return api::storePlan(plan.captured.graph, plan.planned, impl->settings(), plan.tiles);
 }
 
 std::vector<SweepPoint> Model::sweep(int points) const {

@@ -28,7 +28,7 @@ std::byte *emptyArena(runtime::Store &store, Bytes size) {
 PagedEngine::PagedEngine(const EngineParts &parts, std::optional<Bytes> spillLimit)
     : Engine(parts),
       pager(store.device(), emptyArena(store, planner.arenaLimit()), planner.arenaLimit(), spillLimit),
-      state(store, pager, options.accumulate > 1),
+      state(store, pager, wide),
       run(pager, store.device().where(), options.exact, options.recompute != Recompute::Never) {
   const c10::InferenceMode tracked(false);
   for (const frontend::ModelTensor &tensor : planner.tensors()) {
@@ -67,33 +67,54 @@ void PagedEngine::refuseReplacedData(const std::vector<at::Tensor> &leaves) cons
                     "in paged mode, change its values with copy_()");
 }
 
+void PagedEngine::takeOverGradients(const std::vector<int32_t> &rules) {
+  state.takeOverGradients(rules);
+  beginStep(Purpose::Loop); // The update may be the next thing to run.
+}
+
+void PagedEngine::beginStep(Purpose purpose) {
+  if (std::exchange(loopIsWhole, false))
+    orders[Purpose::Loop].endStep();
+  run.beginStep(orders[purpose]);
+  ++steps;
+}
+
+void PagedEngine::collect(size_t index, const at::Tensor &gradient) {
+  state.collect(planner.tensors()[index].state.name,
+                Pager::pageOf(gradient) ? gradient.resolve_neg() : gradient.clone(), run.nextKey("collect"));
+  run.noteSize(ir::builtin::kCollect.str());
+}
+
 PagedEngine::Outcome PagedEngine::runBatch(const Inputs &inputs, Purpose purpose) {
   const c10::InferenceMode tracked(false);
-  const frontend::StepOptions how = kindOf(purpose, options).how;
-  run.beginStep(orders[purpose]);
+  const frontend::StepOptions how = kindFor(purpose).how;
+  beginStep(purpose);
   // A failure leaves copies under way, and the next step writes to host memory that they may use.
   auto drain = llvm::make_scope_exit([this] { store.device().drain(); });
   const runtime::Stack arguments = run.addInputs(inputs);
   const at::Tensor seed = run.addConstant(at::scalar_tensor(control->seed(), c10::kDouble));
   if (!binding)
     binding = planner.source().bind(run, tensors);
-  if (how.train)
+  if (purpose == Purpose::Train)
     state.beginBatch(*control);
+  else if (purpose == Purpose::Loop)
+    frontend::requireGradientsLike(arguments, inputs);
 
   Outcome outcome;
   binding->run([&](frontend::Binding::Forward model, const std::vector<at::Tensor> &leaves) {
     const c10::AutoGradMode gradients(how.train);
     outcome.result = frontend::runForward(run, model, arguments, how);
     refuseReplacedData(leaves);
-    if (how.train) {
+    if (purpose == Purpose::Loop) {
+      const std::vector<at::Tensor> results = runtime::tensorsIn(outcome.result);
+      for (const at::Tensor &result : results)
+        outcome.differentiable.push_back(result.defined() && result.requires_grad());
+      outcome.backward.emplace(results, leaves, runtime::tensorsIn(arguments));
+    } else if (purpose == Purpose::Train) {
       const at::Tensor loss = frontend::lossIn(std::exchange(outcome.result, {}));
       outcome.result = loss.detach().to(c10::kDouble, false, /*copy=*/true);
-      frontend::runBackward(run, loss, seed, leaves, [&](size_t index, const at::Tensor &gradient) {
-        state.collect(planner.tensors()[index].state.name,
-                      Pager::pageOf(gradient) ? gradient.resolve_neg() : gradient.clone(),
-                      run.nextKey("collect"));
-        run.noteSize(ir::builtin::kCollect.str());
-      });
+      frontend::runBackward(run, loss, seed, leaves, how.leftOut,
+                            [this](size_t index, const at::Tensor &gradient) { collect(index, gradient); });
     }
     outcome.assignments = binding->finishAssignments();
   });
@@ -108,6 +129,10 @@ PagedEngine::Outcome PagedEngine::runBatch(const Inputs &inputs, Purpose purpose
 
 void PagedEngine::finishStep(Purpose purpose) {
   orders[purpose].endStep();
+  noteStatistics();
+}
+
+void PagedEngine::noteStatistics() {
   lastStep = pager.statistics();
   if (lastStep.largestCall > planner.arenaLimit() && !std::exchange(warnedOfHostUse, true))
     options.notice(run.largestOp + " needs " + toString(lastStep.largestCall) +
@@ -129,7 +154,8 @@ void PagedEngine::rehearse(const Inputs &inputs, Purpose purpose) {
     runtime::setRandomState(device, onDevice);
     runtime::setRandomState(c10::kCPU, onHost);
   });
-  runBatch(inputs, purpose);
+  if (const Outcome outcome = runBatch(inputs, purpose); outcome.backward)
+    rehearseBackward(outcome);
   for (const auto &[page, bytes] : originals) {
     pager.forgetDeviceCopy(*page);
     std::memcpy(page->host, bytes.data(), bytes.size());
@@ -143,6 +169,15 @@ void PagedEngine::rehearse(const Inputs &inputs, Purpose purpose) {
   rehearsalTime = std::chrono::steady_clock::now() - start;
 }
 
+BatchResult PagedEngine::finishUpdate() {
+  BatchResult result{.verdict = state.finish()};
+  // A tenth is left for what fragmentation wastes.
+  const Bytes spare = Bytes{planner.arenaLimit().count / 10 * 9} - pager.statistics().livePeak -
+                      state.weightAndGradientBytes();
+  result.updated = state.update(*control, result.verdict, spare);
+  return result;
+}
+
 BatchResult PagedEngine::train(const Inputs &inputs) {
   const std::shared_ptr<void> active = store.device().activate();
   Outcome outcome;
@@ -153,24 +188,19 @@ BatchResult PagedEngine::train(const Inputs &inputs) {
     throw;
   }
   planner.source().assign(outcome.assignments);
-  BatchResult result{outcome.result.toTensor().item<double>()};
-  if (control->isLastBatch()) {
-    result.verdict = state.finish();
-    // A tenth is left for what fragmentation wastes.
-    const Bytes spare = Bytes{planner.arenaLimit().count / 10 * 9} - pager.statistics().livePeak -
-                        state.weightAndGradientBytes();
-    result.updated = state.update(*control, result.verdict, spare);
-  }
+  BatchResult result = control->isLastBatch() ? finishUpdate() : BatchResult{};
+  result.loss = outcome.result.toTensor().item<double>();
   finishStep(Purpose::Train);
   return result;
 }
 
-c10::IValue PagedEngine::evaluate(const Inputs &inputs, Purpose purpose) {
-  const std::shared_ptr<void> active = store.device().activate();
-  Outcome outcome = runBatch(inputs, purpose);
+c10::IValue PagedEngine::evaluate(const Inputs &inputs, Purpose purpose, bool onDevice) {
+  std::shared_ptr<void> active = store.device().activate();
+  const Outcome outcome = runBatch(inputs, purpose);
+  active.reset();
   planner.source().assign(outcome.assignments);
   finishStep(purpose);
-  return outcome.result;
+  return onDevice ? toDevice(outcome.result) : outcome.result;
 }
 
 Report PagedEngine::report() const {

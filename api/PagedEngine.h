@@ -25,24 +25,42 @@ public:
   llvm::ArrayRef<at::Tensor> modelTensors() const { return tensors; }
 
   /// Goes on with an update that another engine began.
-  void takeOverGradients(const std::vector<int32_t> &rules) { state.takeOverGradients(rules); }
+  void takeOverGradients(const std::vector<int32_t> &rules);
 
   BatchResult train(const Inputs &inputs) override;
-  c10::IValue evaluate(const Inputs &inputs, Purpose purpose) override;
+  c10::IValue evaluate(const Inputs &inputs, Purpose purpose, bool onDevice) override;
+  ForwardResult forward(const Inputs &inputs, const std::optional<frontend::Places> &seeded) override;
+  bool canResume(const ForwardPass &pass, const frontend::Places &seeded) const override;
+  std::vector<at::Tensor> backward(ForwardPass &pass, const std::vector<at::Tensor> &gradients) override;
+  BatchResult update() override;
   void settle() override { state.settle(); }
+  bool hasWideGradients() const override { return wide; }
   Report report() const override;
 
 private:
   struct Outcome {
-    c10::IValue result; ///< On the host. In training, the loss.
+    c10::IValue result; ///< On the host. For `Purpose::Train`, the loss.
     std::vector<frontend::Assignment> assignments;
+    std::vector<bool> differentiable; ///< For `Purpose::Loop`, like the next.
+    std::optional<frontend::BackwardPass> backward;
   };
 
   Outcome runBatch(const Inputs &inputs, Purpose purpose);
+  void beginStep(Purpose purpose);
+  void collect(size_t index, const at::Tensor &gradient);
+  BatchResult finishUpdate();
   void checkWrite(const runtime::Page &page, const at::Tensor &written) const;
   void refuseReplacedData(const std::vector<at::Tensor> &leaves) const;
   void finishStep(Purpose purpose);
+  void noteStatistics();
 
+  // PagedLoop.cpp
+  c10::IValue toDevice(const c10::IValue &value) const;
+  std::vector<at::Tensor> runBackward(const frontend::BackwardPass &pass,
+                                      const std::vector<at::Tensor> &gradients);
+  void rehearseBackward(const Outcome &outcome);
+
+  const bool wide = options.accumulate > 1 || options.ownLoop;
   runtime::Pager pager;
   runtime::PagedState state;
   frontend::PagedRun run;
@@ -53,6 +71,9 @@ private:
   runtime::Pager::Statistics lastStep;
   Seconds rehearsalTime{0};
   bool warnedOfHostUse = false;
+  int64_t steps = 0; ///< Numbers them as they begin.
+  bool loopIsWhole =
+      false; ///< Nothing came between the last two passes, so the next step can go by their order.
 };
 
 } // namespace memopt::api

@@ -1,5 +1,6 @@
 #include "api/PlannedEngine.h"
 
+#include "api/OutsideMemory.h"
 #include "frontend/Overlap.h"
 #include "passes/Timeline.h"
 #include "runtime/Tensors.h"
@@ -13,19 +14,6 @@ namespace memopt::api {
 namespace {
 
 constexpr size_t kMostPlans = 16;
-
-/// Equal for inputs that one plan serves: tensors by their layout, other values by what they are.
-std::string keyOf(const Inputs &inputs, Purpose purpose) {
-  std::ostringstream key;
-  key << static_cast<int>(purpose) << frontend::describeLayout(runtime::tensorsIn(inputs));
-  for (const c10::IValue &input : inputs) {
-    const c10::IValue rest = runtime::mapTensors(input, [](const at::Tensor &) { return at::Tensor(); });
-    if (!input.isTensor())
-      key << rest;
-    key << '|';
-  }
-  return key.str();
-}
 
 std::set<std::tuple<ir::Role, std::string, Bytes>> residentsAmong(llvm::ArrayRef<ir::Buffer> buffers) {
   std::set<std::tuple<ir::Role, std::string, Bytes>> found;
@@ -66,50 +54,102 @@ const char *categoryOf(ir::Role role) {
 
 PlannedEngine::PlannedEngine(const EngineParts &parts, const Inputs &example, Purpose purpose)
     : Engine(parts) {
-  Plan &plan = planFor(example, purpose);
+  Plan &plan = *planFor(example, purpose);
   // Profiling had the whole budget. From here on the model holds only what its plans need.
   store.resizeArena(options.planOnly ? Bytes{} : plan.compiled.summary.arena);
   if (!options.planOnly)
     activate(plan);
 }
 
-PlannedEngine::Plan &PlannedEngine::planFor(const Inputs &inputs, Purpose purpose) {
-  const std::string key = keyOf(inputs, purpose);
-  auto found = llvm::find_if(plans, [&](const Plan &plan) { return plan.key == key; });
-  const bool stale = found != plans.end() && found->epoch != epoch;
+/// Equal for inputs that one plan serves: tensors by their layout, other values by what they are.
+std::string PlannedEngine::keyOf(const Inputs &inputs, Purpose purpose, bool widened) const {
+  std::ostringstream key;
+  const std::vector<at::Tensor> tensors = runtime::tensorsIn(inputs);
+  key << static_cast<int>(purpose) << frontend::describeLayout(tensors);
+  for (const c10::IValue &input : inputs) {
+    const c10::IValue rest = runtime::mapTensors(input, [](const at::Tensor &) { return at::Tensor(); });
+    if (!input.isTensor())
+      key << rest;
+    key << '|';
+  }
+  if (purpose == Purpose::Loop)
+    for (const at::Tensor &tensor : tensors)
+      key << (tensor.defined() && tensor.requires_grad());
+  if (const StepKind kind = kindFor(purpose); kind.how.train)
+    key << '|' << widened << kind.update.needsVerdict << c10::ArrayRef(kind.how.leftOut);
+  key << '|' << planner.source().mode();
+  return key.str();
+}
+
+PlannedEngine::PlanPtr PlannedEngine::planFor(const Inputs &inputs, Purpose purpose,
+                                              const std::optional<frontend::Places> &seeded) {
+  interrupt();
+  const bool loops = purpose == Purpose::Loop, widened = wide || (loops && summed);
+  const std::string key = keyOf(inputs, purpose, widened);
+  // The results that got a gradient last time are the best guess for this time.
+  auto found = plans.end();
+  for (auto plan = plans.begin(); plan != plans.end(); ++plan)
+    if ((*plan)->key == key && (!seeded || (*plan)->compiled.captured.seeded == *seeded) &&
+        (found == plans.end() || (*plan)->lastUse > (*found)->lastUse))
+      found = plan;
+  const bool stale = found != plans.end() && (*found)->epoch != epoch;
   if (found == plans.end() || stale) {
     flush();
     if (!plans.empty() && store.arenaSize() == Bytes{})
-      activate(plans.front());
-    const StepKind kind = kindOf(purpose, options);
+      activate(*plans.front());
+    StepKind kind = kindFor(purpose);
+    kind.update.accumulate = widened;
+    kind.ownResidents = widened && !wide;
+    if (loops) {
+      kind.runs = std::max(kind.runs, widened ? 2 : 1);
+      kind.how.seeded = stale ? (*found)->compiled.captured.seeded : seeded.value_or(lastSeeded);
+    }
     Compiled compiled =
-        stale ? planner.refresh(found->compiled, inputs, kind) : planner.compile(inputs, kind);
-    if (stale)
-      found = plans.insert(plans.erase(found), makePlan(key, std::move(compiled)));
-    else
-      found = plans.insert(plans.end(), makePlan(key, std::move(compiled)));
+        stale ? planner.refresh((*found)->compiled, inputs, kind) : planner.compile(inputs, kind);
+    if (loops && !runtime::canStopAfterForward(compiled.planned))
+      throw Failure("the plan mixes the forward and the backward pass",
+                    "this is a fault in mem-opt; please report it");
+    if (!stale)
+      found = plans.emplace(plans.end());
+    if (found == plans.begin())
+      bound.reset();
+    *found = makePlan(key, std::move(compiled));
   }
-  found->lastUse = ++uses;
+  PlanPtr plan = *found;
+  plan->lastUse = ++uses;
   if (plans.size() > kMostPlans)
     plans.erase(std::min_element(std::next(plans.begin()), plans.end(),
-                                 [](const Plan &a, const Plan &b) { return a.lastUse < b.lastUse; }));
-  return *found;
-}
-
-PlannedEngine::Plan PlannedEngine::makePlan(std::string key, Compiled compiled) const {
-  Plan plan{std::move(key), std::move(compiled), epoch};
-  std::set<int32_t> updated;
-  for (const ir::Node &node : plan.compiled.planned.nodes) {
-    plan.defers |= node.deferred;
-    if (node.op == ir::builtin::kUpdate)
-      updated.insert(passes::ruleOf(node));
-  }
-  plan.updated.assign(updated.begin(), updated.end());
+                                 [](const PlanPtr &a, const PlanPtr &b) { return a->lastUse < b->lastUse; }));
   return plan;
 }
 
+PlannedEngine::PlanPtr PlannedEngine::makePlan(std::string key, Compiled compiled) const {
+  Plan plan{std::move(key), std::move(compiled), epoch};
+  const ir::Graph &planned = plan.compiled.planned;
+  std::set<ir::BufferId> written;
+  for (const ir::Node &node : planned.nodes) {
+    plan.defers |= node.deferred;
+    if (node.op != ir::builtin::kUpdate)
+      for (const ir::Operand &operand : node.operands)
+        if (const ir::Role role = planned.buffers[operand.buffer].role;
+            operand.changes() && (role == ir::Role::Parameter || role == ir::Role::ModuleBuffer))
+          written.insert(operand.buffer);
+  }
+  plan.updated = passes::updatedRules(planned);
+  for (ir::BufferId id : written)
+    plan.written.push_back(planned.buffers[id]);
+  return std::make_shared<Plan>(std::move(plan));
+}
+
+void PlannedEngine::dropExecutors() {
+  for (const PlanPtr &plan : plans)
+    plan->executor.reset();
+  if (summed)
+    summed->executor.reset();
+}
+
 void PlannedEngine::activate(Plan &plan) {
-  if (pending != &plan)
+  if (pending.get() != &plan)
     flush();
   if (plan.executor)
     return;
@@ -123,8 +163,7 @@ void PlannedEngine::activate(Plan &plan) {
   const Bytes spill = plan.compiled.summary.offloaded;
   if (arena > store.arenaSize() || spill > largestSpill ||
       residentsAmong(planned.buffers) != residentsAmong(store.residents()))
-    for (Plan &other : plans)
-      other.executor.reset();
+    dropExecutors();
   largestSpill = std::max(largestSpill, spill);
   // Growing moves every resident, so a model with several plans takes a quarter more than it needs.
   if (arena > store.arenaSize())
@@ -142,14 +181,16 @@ void PlannedEngine::writeControls(const Plan &plan) const {
 }
 
 void PlannedEngine::flush() {
-  if (Plan *plan = std::exchange(pending, nullptr)) {
+  if (const PlanPtr plan = std::exchange(pending, nullptr)) {
     writeControls(*plan);
-    plan->executor->run(runtime::kDeferredUpdate);
+    plan->executor->begin(runtime::kDeferredUpdate);
+    plan->executor->runTo(runtime::Stop::End);
   }
 }
 
-void PlannedEngine::run(Plan &plan, const Inputs &inputs, runtime::Parts parts) {
+void PlannedEngine::begin(Plan &plan, const Inputs &inputs, runtime::Parts parts) {
   activate(plan);
+  beforeWrites(plan.written);
   auto port = plan.compiled.captured.inputs.begin();
   for (const at::Tensor &input : runtime::tensorsIn(inputs)) {
     if (!input.defined())
@@ -162,16 +203,36 @@ void PlannedEngine::run(Plan &plan, const Inputs &inputs, runtime::Parts parts) 
   writeControls(plan);
   if (std::exchange(pending, nullptr))
     parts |= runtime::kDeferredUpdate;
-  std::vector<passes::Span> spans;
-  const bool traced = std::exchange(tracing, false);
-  plan.executor->run(parts, traced ? &spans : nullptr);
+  spans.reset();
+  plan.executor->begin(parts, std::exchange(tracing, false) ? &spans.emplace() : nullptr);
+}
+
+void PlannedEngine::runTo(Plan &plan, runtime::Stop stop, const runtime::Executor::Outside &outside) {
+  plan.executor->runTo(stop, outside);
   highest = std::max(highest, plan.executor->peak());
-  if (!plan.compiled.captured.assignments.empty()) {
-    planner.source().assign(plan.compiled.captured.assignments);
-    attributesChanged();
-  }
-  if (traced)
-    measuredTimeline = passes::timeline(plan.compiled.planned, plan.compiled.summary.spans, spans);
+  if (stop == runtime::Stop::End && spans)
+    measuredTimeline = passes::timeline(plan.compiled.planned, plan.compiled.summary.spans,
+                                        *std::exchange(spans, std::nullopt));
+}
+
+void PlannedEngine::makeAssignments(const Plan &plan) {
+  if (plan.compiled.captured.assignments.empty())
+    return;
+  planner.source().assign(plan.compiled.captured.assignments);
+  attributesChanged();
+}
+
+c10::IValue PlannedEngine::runForResult(Plan &plan, const Inputs &inputs, runtime::Parts parts,
+                                        runtime::Stop stop) {
+  OutsideMemory outside(plan.compiled.planned, store.device().where());
+  auto port = plan.compiled.captured.outputs.begin();
+  const c10::IValue result =
+      runtime::mapTensors(plan.compiled.captured.result, [&](const at::Tensor &standIn) {
+        return standIn.defined() ? outside.addOutput(*port++) : standIn;
+      });
+  begin(plan, inputs, parts);
+  runTo(plan, stop, outside.addresses());
+  return result;
 }
 
 c10::IValue PlannedEngine::readResult(const Plan &plan) const {
@@ -185,36 +246,54 @@ c10::IValue PlannedEngine::readResult(const Plan &plan) const {
   });
 }
 
-BatchResult PlannedEngine::train(const Inputs &inputs) {
-  Plan &plan = planFor(inputs, Purpose::Train);
-  if (control->isFirstBatch())
-    accumulated = plan.updated;
+BatchResult PlannedEngine::finishUpdate(const PlanPtr &plan) {
+  BatchResult result{.updated = plan->updated};
+  if (const std::byte *home = plan->executor->home(passes::kVerdictName))
+    std::memcpy(&result.verdict, home, sizeof result.verdict);
+  pending = plan->defers && !result.verdict.skip ? plan : nullptr;
+  return result;
+}
+
+void PlannedEngine::requireSameParameters(const Plan &plan) const {
   if (accumulated != plan.updated)
     throw NotReplayable("the batches of one accumulated step give gradients to different parameters");
+}
+
+BatchResult PlannedEngine::train(const Inputs &inputs) {
+  const PlanPtr plan = planFor(inputs, Purpose::Train);
+  if (control->isFirstBatch())
+    accumulated = plan->updated;
+  requireSameParameters(*plan);
   const bool last = control->isLastBatch();
   try {
-    run(plan, inputs, runtime::kModel | (last ? runtime::kUpdate : 0));
+    begin(*plan, inputs, runtime::kModel | (last ? runtime::kUpdate : 0));
+    runTo(*plan, runtime::Stop::End);
   } catch (...) {
     control->abandonUpdate();
     throw;
   }
-  BatchResult result{readResult(plan).toTensor().item<double>()};
-  if (!last)
-    return result;
-  if (const std::byte *home = plan.executor->home(passes::kVerdictName))
-    std::memcpy(&result.verdict, home, sizeof result.verdict);
-  result.updated = plan.updated;
-  pending = plan.defers && !result.verdict.skip ? &plan : nullptr;
+  makeAssignments(*plan);
+  BatchResult result = last ? finishUpdate(plan) : BatchResult{};
+  result.loss = readResult(*plan).toTensor().item<double>();
   return result;
 }
 
-c10::IValue PlannedEngine::evaluate(const Inputs &inputs, Purpose purpose) {
-  Plan &plan = planFor(inputs, purpose);
-  run(plan, inputs, runtime::kModel);
-  return readResult(plan);
+c10::IValue PlannedEngine::evaluate(const Inputs &inputs, Purpose purpose, bool onDevice) {
+  const PlanPtr plan = planFor(inputs, purpose);
+  c10::IValue result;
+  if (onDevice) {
+    result = runForResult(*plan, inputs, runtime::kModel, runtime::Stop::End);
+  } else {
+    begin(*plan, inputs, runtime::kModel);
+    runTo(*plan, runtime::Stop::End);
+    result = readResult(*plan);
+  }
+  makeAssignments(*plan);
+  return result;
 }
 
 void PlannedEngine::settle() {
+  interrupt();
   flush();
   store.arrange(store.residents());
 }
@@ -227,7 +306,8 @@ std::string PlannedEngine::timeline() const {
 Report PlannedEngine::report() const {
   const Compiled &plan = examplePlan();
   const passes::Summary &summary = plan.summary;
-  const passes::LowerBound bound = passes::lowerBound(plan.captured.graph, plan.request);
+  if (!bound)
+    bound = passes::lowerBound(plan.captured.graph, plan.request);
   Report report{.mode = "planned",
                 .budgetBytes = plan.request.budget.count,
                 .arenaBytes = summary.arena.count,
@@ -248,8 +328,8 @@ Report PlannedEngine::report() const {
                 .planSeconds = plan.planTime.count(),
                 .predictedStepSeconds = summary.time.count(),
                 .recomputeSeconds = summary.recomputeTime.count(),
-                .lowerBoundSeconds = bound.time.count(),
-                .boundBy = bound.resource};
+                .lowerBoundSeconds = bound->time.count(),
+                .boundBy = bound->resource};
   for (const auto &[role, size] : summary.atPeak)
     report.categories[categoryOf(role)] += size.count;
   return report;

@@ -15,13 +15,19 @@ public:
   PlannedEngine(const EngineParts &parts, const Inputs &example, Purpose purpose);
 
   BatchResult train(const Inputs &inputs) override;
-  c10::IValue evaluate(const Inputs &inputs, Purpose purpose) override;
+  c10::IValue evaluate(const Inputs &inputs, Purpose purpose, bool onDevice) override;
+  ForwardResult forward(const Inputs &inputs, const std::optional<frontend::Places> &seeded) override;
+  bool canResume(const ForwardPass &pass, const frontend::Places &seeded) const override;
+  std::vector<at::Tensor> backward(ForwardPass &pass, const std::vector<at::Tensor> &gradients) override;
+  BatchResult update() override;
+  void discardGradients() override;
   void settle() override;
+  bool hasWideGradients() const override { return wide; }
   void attributesChanged() override { ++epoch; }
   std::vector<int32_t> accumulatedRules() const override { return accumulated; }
   Report report() const override;
 
-  const Compiled &examplePlan() const { return plans.front().compiled; }
+  const Compiled &examplePlan() const { return plans.front()->compiled; }
   void traceNextStep() { tracing = true; }
   std::string timeline() const;
 
@@ -29,28 +35,60 @@ private:
   struct Plan {
     std::string key;
     Compiled compiled;
-    int64_t epoch = 0;            ///< Of the attributes that it was captured with.
-    std::vector<int32_t> updated; ///< The parameters that get a gradient, by rule.
-    bool defers = false;          ///< Some updates wait for the next run.
+    int64_t epoch = 0;               ///< Of the attributes that it was captured with.
+    std::vector<int32_t> updated;    ///< The parameters that get a gradient, by rule.
+    bool defers = false;             ///< Some updates wait for the next run.
+    std::vector<ir::Buffer> written; ///< The state that the model itself changes.
     int64_t lastUse = 0;
     std::unique_ptr<runtime::Executor> executor;
   };
 
-  Plan &planFor(const Inputs &inputs, Purpose purpose);
-  Plan makePlan(std::string key, Compiled compiled) const;
+  using PlanPtr = std::shared_ptr<Plan>;
+
+  /// A run of the caller's loop that waits for its next call.
+  struct Paused {
+    PlanPtr plan;
+    runtime::Stop stop;
+    bool updates;             ///< The run includes the update.
+    frontend::Places leftOut; ///< As it was when the plan was chosen.
+  };
+
+  PlanPtr planFor(const Inputs &inputs, Purpose purpose, const std::optional<frontend::Places> &seeded = {});
+  std::string keyOf(const Inputs &inputs, Purpose purpose, bool widened) const;
+  PlanPtr makePlan(std::string key, Compiled compiled) const;
+  void dropExecutors();
   void activate(Plan &plan);
-  void run(Plan &plan, const Inputs &inputs, runtime::Parts parts);
+  void begin(Plan &plan, const Inputs &inputs, runtime::Parts parts);
+  void runTo(Plan &plan, runtime::Stop stop, const runtime::Executor::Outside &outside = {});
+  c10::IValue runForResult(Plan &plan, const Inputs &inputs, runtime::Parts parts, runtime::Stop stop);
+  void makeAssignments(const Plan &plan);
   void writeControls(const Plan &plan) const;
+  BatchResult finishUpdate(const PlanPtr &plan);
+  void requireSameParameters(const Plan &plan) const;
   void flush();
   c10::IValue readResult(const Plan &plan) const;
 
-  std::list<Plan> plans;            ///< The example's is first, and is never evicted.
-  Plan *pending = nullptr;          ///< The plan whose deferred updates have not run yet.
+  // PlannedLoop.cpp
+  void interrupt();
+  void widenFor(const PlanPtr &plan);
+
+  std::list<PlanPtr> plans;         ///< The example's is first, and is never evicted.
+  PlanPtr pending;                  ///< The plan whose deferred updates have not run yet.
   std::vector<int32_t> accumulated; ///< The parameters whose gradients are being accumulated.
+  bool wide = options.accumulate > 1;
   int64_t uses = 0, epoch = 0;
   Bytes highest, largestSpill;
   bool tracing = false;
+  std::optional<std::vector<passes::Span>> spans; ///< Of the run that is being traced.
   std::string measuredTimeline;
+  mutable std::optional<passes::LowerBound> bound; ///< Of the example's plan.
+
+  std::optional<Paused> paused;
+  PlanPtr summed;     ///< The plan that can apply the gradients which the caller's loop has summed.
+  double squares = 0; ///< The square of their norm, once their run has ended.
+  int64_t runs = 0;   ///< Numbers the loop's forward passes.
+  int batches = 0, expectedBatches = 1; ///< Of this update so far, and of the last.
+  frontend::Places lastSeeded;
 };
 
 } // namespace memopt::api

@@ -3,6 +3,8 @@
 #include "api/PagedEngine.h"
 #include "api/Settings.h"
 #include "runtime/HostMemory.h"
+#include "runtime/Tensors.h"
+#include "runtime/WideGradients.h"
 #include "support/Failure.h"
 
 #include <cmath>
@@ -14,15 +16,17 @@ using api::Purpose;
 Model::Impl::Impl(std::unique_ptr<frontend::Source> source, const Inputs &example, const Options &given)
     : store(api::openDevice(given.device), given.ranks), options(api::resolve(given, store.device())),
       planner(std::move(source), options, store), exampleSize(example.size()) {
-  const Purpose purpose = !options.infer ? Purpose::Train : options.loss ? Purpose::Loss : Purpose::Forward;
+  const Purpose purpose = api::purposeOf(options);
   if (options.mode == Mode::Paged)
     startPaging("paged mode was asked for", example, purpose);
   withEngine(example, purpose, [&] {
     if (isPaged())
       return;
     engine = std::make_unique<api::PlannedEngine>(parts(), example, purpose);
+    engine->beforeWrites = [this](llvm::ArrayRef<ir::Buffer> buffers) { ownLoop->beforeWrites(buffers); };
     control = api::makeUpdateControl(options, store.layout(), planner.tensors());
   });
+  tensorNames.emplace(planner.tensors(), store.layout());
 }
 
 void Model::Impl::withEngine(const Inputs &inputs, Purpose purpose, llvm::function_ref<void()> work) {
@@ -40,15 +44,12 @@ void Model::Impl::withEngine(const Inputs &inputs, Purpose purpose, llvm::functi
 }
 
 void Model::Impl::startPaging(const std::string &reason, const Inputs &inputs, Purpose purpose) {
-  const std::optional<Bytes> spillLimit = planner.prepareForPaging();
-  if (engine)
-    engine->settle();
+  spillLimit = planner.prepareForPaging();
   if (!control)
     control = api::makeUpdateControl(options, store.layout(), planner.tensors());
-  const std::vector<int32_t> accumulated = engine ? engine->accumulatedRules() : std::vector<int32_t>{};
-  auto paged = std::make_unique<api::PagedEngine>(parts(), spillLimit);
-  api::PagedEngine &started = *paged;
-  engine = std::move(paged);
+  const std::vector<int32_t> accumulated =
+      control->isFirstBatch() ? std::vector<int32_t>{} : engine->accumulatedRules();
+  api::PagedEngine &started = replaceWithPaged();
   pagedBecause = reason;
   // A rehearsal would add to the gradients of an update that is under way.
   if (control->isFirstBatch())
@@ -57,27 +58,59 @@ void Model::Impl::startPaging(const std::string &reason, const Inputs &inputs, P
     started.takeOverGradients(accumulated);
 }
 
+api::PagedEngine &Model::Impl::replaceWithPaged() {
+  if (engine) {
+    engine->settle();
+    // Paged mode does not announce its writes.
+    std::vector<ir::Buffer> buffers;
+    for (const frontend::ModelTensor &tensor : planner.tensors())
+      if (tensor.state.role == ir::Role::ModuleBuffer)
+        buffers.push_back({runtime::extent(tensor.state.view), tensor.state.role, tensor.state.name});
+    ownLoop->beforeWrites(buffers);
+    if (options.ownLoop && !engine->hasWideGradients())
+      runtime::widenGradients(store,
+                              control->isFirstBatch() ? std::vector<int32_t>{} : engine->accumulatedRules());
+  }
+  auto paged = std::make_unique<api::PagedEngine>(parts(), spillLimit);
+  api::PagedEngine &started = *paged;
+  engine = std::move(paged);
+  return started;
+}
+
+void Model::Impl::prepareForLoop() {
+  options.ownLoop = true;
+  if (!isPaged() || engine->hasWideGradients())
+    return;
+  spillLimit = planner.prepareForPaging();
+  replaceWithPaged();
+}
+
+StepResult Model::Impl::finishUpdate(const api::BatchResult &batch) {
+  const StepResult result{.loss = batch.loss,
+                          .gradientNorm = batch.verdict.norm,
+                          .skipped = batch.verdict.skip != 0,
+                          .lossScale = control->lossScale()};
+  control->finishUpdate(batch.verdict, batch.updated);
+  return result;
+}
+
 StepResult Model::Impl::step(const Inputs &inputs) {
   if (options.infer)
     throw Failure("this model was planned for inference, so it cannot take a training step",
                   "call forward, or optimize it without `infer`");
-  StepResult result{.finished = control->isLastBatch(), .lossScale = control->lossScale()};
+  ownLoop->yieldToStep();
+  const bool last = control->isLastBatch();
   api::BatchResult batch;
   withEngine(inputs, Purpose::Train, [&] { batch = engine->train(inputs); });
-  result.loss = batch.loss;
-  result.gradientNorm = batch.verdict.norm;
-  result.skipped = batch.verdict.skip != 0;
-  if (result.finished)
-    control->finishUpdate(batch.verdict, batch.updated);
-  else
-    control->finishBatch();
-  return result;
+  control->finishBatch();
+  return last ? finishUpdate(batch)
+              : StepResult{.loss = batch.loss, .finished = false, .lossScale = control->lossScale()};
 }
 
 c10::IValue Model::Impl::forward(const Inputs &inputs) {
   const Purpose purpose = options.loss && inputs.size() == exampleSize ? Purpose::Loss : Purpose::Forward;
   c10::IValue result;
-  withEngine(inputs, purpose, [&] { result = engine->evaluate(inputs, purpose); });
+  withEngine(inputs, purpose, [&] { result = engine->evaluate(inputs, purpose, /*onDevice=*/false); });
   return result;
 }
 
@@ -85,6 +118,12 @@ void Model::Impl::setLearningRate(double learningRate) {
   if (!std::isfinite(learningRate) || learningRate < 0)
     throw Failure("the learning rate must be 0 or more");
   control->setLearningRate(learningRate);
+}
+
+void Model::Impl::setClip(double clip) {
+  if (!std::isfinite(clip) || clip < 0)
+    throw Failure("the clipping norm must be 0 or more");
+  control->setClip(clip);
 }
 
 runtime::Store &Model::Impl::settledStore() {

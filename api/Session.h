@@ -2,9 +2,14 @@
 /// What stands behind a `Model`: its state, and the engine that runs it.
 #pragma once
 
+#include "api/Loop.h"
 #include "api/PlannedEngine.h"
+#include "api/TensorNames.h"
 
 namespace memopt {
+namespace api {
+class PagedEngine;
+} // namespace api
 
 class Model::Impl {
 public:
@@ -13,6 +18,22 @@ public:
   StepResult step(const Inputs &inputs);
   c10::IValue forward(const Inputs &inputs);
   void setLearningRate(double learningRate);
+  void setClip(double clip);
+
+  /// The caller's own loop. Autograd's nodes refer to it, and may outlive the model.
+  api::Loop &loop() const { return *ownLoop; }
+  /// Readies the engine to sum the gradients of any number of batches.
+  void prepareForLoop();
+
+  /// Runs `work`, and again in paged mode if the model turns out not to be replayable.
+  void withEngine(const Inputs &inputs, api::Purpose purpose, llvm::function_ref<void()> work);
+  api::Engine &runner() const { return *engine; }
+
+  /// The store as it is, perhaps in the middle of a run.
+  runtime::Store &busyStore() { return store; }
+
+  /// Counts an update that the engine has started.
+  StepResult finishUpdate(const api::BatchResult &batch);
 
   /// One host copy for each of the compiler's tensors. After `consume`, nothing else may be called.
   std::vector<at::Tensor> readState(bool consume, const Gather &gather = {});
@@ -32,13 +53,14 @@ public:
 
   Report report() const;
   const api::Compiler &compiler() const { return planner; }
+  const api::TensorNames &names() const { return *tensorNames; }
   const Options &settings() const { return options; }
   const runtime::Device &device() const { return store.device(); }
+  const passes::ChunkLayout &layout() const { return store.layout(); }
 
 private:
-  /// Runs `work`, and again in paged mode if the model turns out not to be replayable.
-  void withEngine(const Inputs &inputs, api::Purpose purpose, llvm::function_ref<void()> work);
   void startPaging(const std::string &reason, const Inputs &inputs, api::Purpose purpose);
+  api::PagedEngine &replaceWithPaged();
   api::EngineParts parts() { return {store, options, planner, control}; }
 
   runtime::Store store;
@@ -47,7 +69,10 @@ private:
   size_t exampleSize;
   std::optional<runtime::UpdateControl> control;
   std::unique_ptr<api::Engine> engine;
+  std::shared_ptr<api::Loop> ownLoop = std::make_shared<api::Loop>(*this);
+  std::optional<api::TensorNames> tensorNames;
   std::string pagedBecause;
+  std::optional<Bytes> spillLimit;
 };
 
 } // namespace memopt

@@ -50,15 +50,20 @@ Bytes largestArena(const runtime::Device &device) {
   return free - std::min(Bytes{gib(0.75)}, Bytes{free.count / 4});
 }
 
+void check(const Hyperparameters &values) {
+  require(isNonNegative(values.learningRate), "the learning rate", "0 or more");
+  require(isNonNegative(values.weightDecay), "the weight decay", "0 or more");
+  require(isNonNegative(values.epsilon), "epsilon", "0 or more");
+  require(isFraction(values.beta1) && isFraction(values.beta2), "each beta", "at least 0 and below 1");
+}
+
 Options resolve(Options options, const runtime::Device &device) {
   require(options.budget.value_or(0) >= 0, "the budget", "0 or more");
   require(options.hostBudget.value_or(0) >= 0, "the host budget", "0 or more");
-  require(isNonNegative(options.learningRate), "the learning rate", "0 or more");
-  require(isNonNegative(options.weightDecay.value_or(0)), "the weight decay", "0 or more");
-  require(isNonNegative(options.epsilon), "epsilon", "0 or more");
+  check(
+      {options.learningRate, options.beta1, options.beta2, options.epsilon, options.weightDecay.value_or(0)});
   require(isNonNegative(options.momentum), "the momentum", "0 or more");
   require(isNonNegative(options.clip), "the clipping norm", "0 or more");
-  require(isFraction(options.beta1) && isFraction(options.beta2), "each beta", "at least 0 and below 1");
   require(options.accumulate >= 1, "the number of batches to accumulate", "1 or more");
   require(isNonNegative(options.lossScale) && options.lossScale > 0, "the loss scale", "above 0");
   require(options.lossScaleGrowthInterval >= 1, "the loss scale's growth interval", "1 or more");
@@ -118,7 +123,7 @@ runtime::UpdateControl makeUpdateControl(const Options &options, const passes::C
       throw matchesNothing(group, tensors);
   }
   runtime::UpdateControl control = makeUpdateControl(options, layout.ruleCount);
-  for (const passes::Chunk &chunk : layout.chunks)
+  for (const passes::Chunk &chunk : layout.wholeChunks())
     for (const passes::ChunkMember &member : chunk.members)
       if (member.rule >= 0)
         control.tune(member.rule, {factors.try_emplace(member.name, 1).first->second,

@@ -16,6 +16,8 @@ inline double defaultWeightDecay(Optimizer optimizer) { return optimizer == Opti
 /// Checks the options, and replaces each `Auto` and each default that depends on the device.
 Options resolve(Options options, const runtime::Device &device);
 
+void check(const Hyperparameters &values);
+
 /// The largest arena that leaves `device` room for what its libraries load later.
 Bytes largestArena(const runtime::Device &device);
 

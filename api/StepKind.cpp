@@ -4,18 +4,27 @@ namespace memopt::api {
 
 StepKind kindOf(Purpose purpose, const Options &options) {
   const Placement &placement = options.placement;
+  const bool loops = purpose == Purpose::Loop, trains = loops || purpose == Purpose::Train;
   StepKind kind{
-      .how = {purpose == Purpose::Train, ampType(options.amp), options.exact},
-      .update = {.needsVerdict = options.clip > 0 || options.amp == Amp::Fp16,
+      .how = {trains, ampType(options.amp), options.exact},
+      .update = {.needsVerdict = loops || options.clip > 0 || options.amp == Amp::Fp16,
                  .accumulate = options.accumulate > 1,
                  .wideReduction = options.ranks && options.reduceInFp32},
-      .runs = purpose == Purpose::Train ? options.accumulate : 1,
+      .runs = trains ? options.accumulate : 1,
       .constraints = {placement.shardParameters, placement.offloadParameters, placement.offloadOptimizer}};
-  if (purpose != Purpose::Forward) {
+  if (loops) {
+    kind.how.seeded.emplace();
+  } else if (purpose != Purpose::Forward) {
     kind.how.loss = options.loss;
     kind.how.targets = options.targets;
   }
   return kind;
+}
+
+Purpose purposeOf(const Options &options) {
+  if (options.infer)
+    return options.loss && !options.ownLoop ? Purpose::Loss : Purpose::Forward;
+  return options.ownLoop ? Purpose::Loop : Purpose::Train;
 }
 
 std::optional<ir::DType> ampType(Amp amp) {

@@ -1,5 +1,6 @@
 #include "frontend/Capture.h"
 
+#include "frontend/LateWrites.h"
 #include "frontend/Overlap.h"
 #include "frontend/Recorder.h"
 #include "runtime/Tensors.h"
@@ -39,19 +40,26 @@ public:
       standIns[index].set_requires_grad(state[index].state.format.has_value());
     }
     const Stack arguments = addInputs(inputs, asGiven.inputs);
+    if (options.seeded)
+      requireGradientsLike(arguments, inputs);
 
     const std::unique_ptr<Binding> binding = source.bind(recorder, standIns);
     binding->run([&](Binding::Forward model, const std::vector<at::Tensor> &leaves) {
       const c10::AutoGradMode gradients(options.train);
       const c10::IValue result = runForward(recorder, model, arguments, options);
-      if (options.train)
+      if (options.train && !options.seeded)
         backward(lossIn(result), leaves);
       else
         captured.result =
             runtime::mapTensors(result, [this](const at::Tensor &tensor) { return addOutput(tensor); });
+      if (options.seeded)
+        backwardFromOutside(runtime::tensorsIn(result), leaves, runtime::tensorsIn(arguments));
+      const size_t lateWrites = recorder.graph.nodes.size();
       for (size_t index = 0; index < leaves.size(); ++index)
         keepReplacedData(index, leaves[index]);
       captured.assignments = binding->finishAssignments();
+      if (options.seeded)
+        moveIntoForward(recorder, lateWrites);
       for (const Assignment &assignment : captured.assignments)
         if (!runtime::tensorsIn(assignment.value).empty())
           throw NotReplayable("forward assigns a tensor of another shape or type to the attribute " +
@@ -138,15 +146,38 @@ private:
   void backward(const at::Tensor &loss, const std::vector<at::Tensor> &leaves) {
     captured.result = addOutput(loss.detach().to(c10::kDouble, false, /*copy=*/true));
     const at::Tensor seed = recorder.addBuffer(ir::Role::Input, kSeedName.str(), {.dtype = ir::DType::F64});
-    runBackward(recorder, loss, seed, leaves, [&](size_t index, const at::Tensor &gradient) {
-      const at::Tensor home = recorder.standIn(viewOfState(index));
-      const bool ready =
-          recorder.isStandIn(gradient) && !gradient.is_neg() && leaves[index].strides() == home.strides();
-      const at::Tensor dense =
-          ready ? gradient : home.new_empty_strided(home.sizes(), home.strides()).copy_(gradient);
-      recorder.append({.op = ir::builtin::kGradient.str(),
-                       .operands = {recorder.operandOf(home), recorder.operandOf(dense)}});
-    });
+    runBackward(recorder, loss, seed, leaves, options.leftOut,
+                [&](size_t index, const at::Tensor &gradient) { collect(index, leaves[index], gradient); });
+  }
+
+  void backwardFromOutside(const std::vector<at::Tensor> &results, const std::vector<at::Tensor> &leaves,
+                           const std::vector<at::Tensor> &inputs) {
+    for (const at::Tensor &result : results)
+      captured.differentiable.push_back(result.defined() && result.requires_grad());
+    captured.seeded = chooseSeeded(results, *options.seeded);
+    std::vector<at::Tensor> seeds(results.size());
+    for (size_t index : captured.seeded) {
+      const Port &port = captured.seeds.emplace_back(Port{
+          kSeedName.str() + std::to_string(captured.seeds.size()), runtime::denseViewOf(results[index])});
+      seeds[index] = recorder.addBuffer(ir::Role::Input, port.buffer, port.view);
+    }
+    const std::vector<at::Tensor> gradients =
+        BackwardPass(results, leaves, inputs)
+            .run(recorder, seeds, options.leftOut,
+                 [&](size_t index, const at::Tensor &gradient) { collect(index, leaves[index], gradient); });
+    for (const at::Tensor &gradient : gradients)
+      captured.inputGradients.push_back(addOutput(gradient).defined() ? std::optional(captured.outputs.back())
+                                                                      : std::nullopt);
+    recorder.phase = ir::Phase::Forward; // What follows belongs there, and is moved.
+  }
+
+  void collect(size_t index, const at::Tensor &leaf, const at::Tensor &gradient) {
+    const at::Tensor home = recorder.standIn(viewOfState(index));
+    const bool ready = recorder.isStandIn(gradient) && !gradient.is_neg() && leaf.strides() == home.strides();
+    const at::Tensor dense =
+        ready ? gradient : home.new_empty_strided(home.sizes(), home.strides()).copy_(gradient);
+    recorder.append({.op = ir::builtin::kGradient.str(),
+                     .operands = {recorder.operandOf(home), recorder.operandOf(dense)}});
   }
 
   /// The first buffers of the graph are the model's tensors, in order.

@@ -25,6 +25,12 @@ struct Captured {
   std::vector<Port> outputs;           ///< The same for `result`. In training, the loss as a double.
   c10::IValue result;                  ///< What the step returns, with stand-ins for its tensors.
   std::vector<Assignment> assignments; ///< To make after the step. They hold no tensors.
+
+  // The rest is for a caller who computes the loss.
+  std::vector<bool> differentiable; ///< For each tensor in `result`.
+  Places seeded;
+  std::vector<Port> seeds;                         ///< The gradient of each of `seeded`.
+  std::vector<std::optional<Port>> inputGradients; ///< For each tensor in the inputs.
 };
 
 /// The step can be captured once the model's tensors with these indices keep their own precision.

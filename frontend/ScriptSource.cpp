@@ -104,6 +104,20 @@ std::pair<ObjectPtr, std::string> ownerOf(ObjectPtr object, llvm::StringRef path
   return {std::move(object), path.str()};
 }
 
+/// Visits the slot of each module's `training` flag.
+void forEachMode(c10::ivalue::Object &object, llvm::function_ref<void(c10::ivalue::Object &, size_t)> visit) {
+  const c10::ClassTypePtr type = object.type();
+  if (!type->is_module())
+    return;
+  for (size_t slot = 0; slot < type->numAttributes(); ++slot) {
+    const c10::IValue &value = object.getSlot(slot);
+    if (value.isObject())
+      forEachMode(value.toObjectRef(), visit);
+    else if (value.isBool() && type->getAttributeName(slot) == "training")
+      visit(object, slot);
+  }
+}
+
 class ScriptSource final : public Source {
 public:
   explicit ScriptSource(const jit::Module &module) {
@@ -129,6 +143,8 @@ public:
   }
 
   void assign(const std::vector<Assignment> &assignments) override {
+    if (!assignments.empty())
+      unshare();
     for (const Assignment &assignment : assignments) {
       const auto [owner, name] = ownerOf(skeleton, assignment.name);
       owner->setAttr(name, assignment.value);
@@ -156,6 +172,24 @@ public:
     for (size_t index = 0; index + 1 < items.size(); index += 2)
       assign({{items[index].toStringRef(), items[index + 1]}});
   }
+
+  void setTraining(bool on) override {
+    if (mode().find(on ? '0' : '1') == std::string::npos)
+      return;
+    unshare();
+    forEachMode(*skeleton, [on](c10::ivalue::Object &module, size_t slot) { module.setSlot(slot, on); });
+  }
+
+  std::string mode() const override {
+    std::string flags;
+    forEachMode(*skeleton, [&](c10::ivalue::Object &module, size_t slot) {
+      flags += module.getSlot(slot).toBool() ? '1' : '0';
+    });
+    return flags;
+  }
+
+  c10::IValue attributes() const override { return skeleton; }
+  void setAttributes(const c10::IValue &saved) override { skeleton = saved.toObject(); }
 
   jit::Module rebuild(const std::vector<at::Tensor> &values) const override {
     return {fill(values, [](const at::Tensor &assigned) { return assigned.clone(); })};
@@ -248,6 +282,13 @@ private:
     jit::Code code;
     ObjectPtr self;
   };
+
+  /// Whoever has taken `attributes` keeps them as they were.
+  void unshare() {
+    const auto keep = [](const at::Tensor &tensor, const std::string &, bool) { return tensor; };
+    if (skeleton.use_count() > 1)
+      skeleton = ObjectCopier(keep).copy(skeleton);
+  }
 
   /// The module with `values` for its own tensors. A tensor that forward assigned goes through `convert`.
   ObjectPtr fill(const std::vector<at::Tensor> &values,

@@ -4,8 +4,9 @@
 #include "support/Failure.h"
 
 #include <ATen/autocast_mode.h>
+#include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/ScopeExit.h>
-#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/variable.h>
 
 namespace memopt::frontend {
@@ -50,6 +51,16 @@ void removeHook(const at::Tensor &leaf, unsigned position) {
     hooks.pop_back();
 }
 
+bool requiresGradient(const at::Tensor &tensor) { return tensor.defined() && tensor.requires_grad(); }
+
+torch::autograd::edge_list edgesOf(const std::vector<at::Tensor> &tensors) {
+  torch::autograd::edge_list edges(tensors.size());
+  for (size_t index = 0; index < tensors.size(); ++index)
+    if (requiresGradient(tensors[index]))
+      edges[index] = torch::autograd::impl::gradient_edge(tensors[index]);
+  return edges;
+}
+
 } // namespace
 
 c10::IValue runForward(Interceptor &interceptor, Binding::Forward model, const runtime::Stack &inputs,
@@ -80,23 +91,60 @@ at::Tensor lossIn(const c10::IValue &result) {
   return loss;
 }
 
-void runBackward(Interceptor &interceptor, const at::Tensor &loss, const at::Tensor &seed,
-                 const std::vector<at::Tensor> &leaves,
-                 llvm::function_ref<void(size_t, const at::Tensor &)> collect) {
+Places chooseSeeded(const std::vector<at::Tensor> &results, const Places &wanted) {
+  Places chosen;
+  for (size_t index : wanted)
+    if (index < results.size() && requiresGradient(results[index]))
+      chosen.push_back(index);
+  if (const auto first = llvm::find_if(results, requiresGradient); chosen.empty() && first != results.end())
+    chosen.push_back(first - results.begin());
+  return chosen;
+}
+
+void requireGradientsLike(const runtime::Stack &copies, const runtime::Stack &originals) {
+  const std::vector<at::Tensor> tensors = runtime::tensorsIn(copies);
+  const std::vector<at::Tensor> given = runtime::tensorsIn(originals);
+  for (size_t index = 0; index < tensors.size(); ++index)
+    if (requiresGradient(given[index]))
+      tensors[index].set_requires_grad(true);
+}
+
+/// A leaf that takes data of another type, as a callable's does between two runs, forgets its place in the
+/// graph. So that is looked up at once.
+struct BackwardPass::Edges {
+  torch::autograd::edge_list results, leaves, inputs;
+};
+
+BackwardPass::BackwardPass(const std::vector<at::Tensor> &results, std::vector<at::Tensor> leaves,
+                           const std::vector<at::Tensor> &inputs)
+    : leaves(std::move(leaves)),
+      edges(std::make_shared<Edges>(Edges{edgesOf(results), edgesOf(this->leaves), edgesOf(inputs)})) {}
+
+std::vector<at::Tensor> BackwardPass::run(Interceptor &interceptor, const std::vector<at::Tensor> &gradients,
+                                          const Places &leftOut, Collect collect) const {
   const AutocastScope noAutocast(interceptor.device().type(), std::nullopt);
   interceptor.phase = ir::Phase::Backward;
-  std::vector<at::Tensor> trained;
-  std::vector<unsigned> hooks;
+  torch::autograd::edge_list roots, wanted;
+  std::vector<at::Tensor> seeds;
+  for (size_t index = 0; index < gradients.size(); ++index) {
+    if (gradients[index].defined()) {
+      roots.push_back(edges->results[index]);
+      seeds.push_back(gradients[index]);
+    }
+  }
+  llvm::copy_if(edges->inputs, std::back_inserter(wanted), std::mem_fn(&torch::autograd::Edge::is_valid));
+
+  std::vector<std::pair<at::Tensor, unsigned>> hooks;
   const auto unhook = llvm::make_scope_exit([&] {
-    for (size_t index = 0; index < hooks.size(); ++index)
-      removeHook(trained[index], hooks[index]);
+    for (const auto &[leaf, position] : hooks)
+      removeHook(leaf, position);
   });
   for (size_t index = 0; index < leaves.size(); ++index) {
     const at::Tensor &leaf = leaves[index];
-    if (!leaf.requires_grad() || leaf.numel() == 0)
+    if (!edges->leaves[index].is_valid() || leaf.numel() == 0 || std::ranges::binary_search(leftOut, index))
       continue;
-    trained.push_back(leaf);
-    hooks.push_back(leaf.register_hook([&leaf, index, collect](const at::Tensor &gradient) {
+    wanted.push_back(edges->leaves[index]);
+    hooks.emplace_back(leaf, leaf.register_hook([&leaf, index, collect](const at::Tensor &gradient) {
       if (!gradient.defined())
         return gradient;
       collect(index, gradient.layout() == c10::kStrided && sameOrder(leaf, gradient)
@@ -106,8 +154,24 @@ void runBackward(Interceptor &interceptor, const at::Tensor &loss, const at::Ten
       return leaf.detach();
     }));
   }
-  torch::autograd::grad({loss}, trained, {seed.to(loss.scalar_type()).expand(loss.sizes())}, false, false,
-                        /*allow_unused=*/true);
+  std::vector<at::Tensor> ofInputs(edges->inputs.size());
+  if (roots.empty() || wanted.empty())
+    return ofInputs;
+  const std::vector<at::Tensor> found = torch::autograd::Engine::get_default_engine().execute(
+      roots, seeds, /*keep_graph=*/false, /*create_graph=*/false, /*accumulate_grad=*/false, wanted);
+  auto next = found.begin();
+  for (size_t index = 0; index < ofInputs.size(); ++index)
+    if (edges->inputs[index].is_valid())
+      ofInputs[index] = *next++;
+  return ofInputs;
+}
+
+void runBackward(Interceptor &interceptor, const at::Tensor &loss, const at::Tensor &seed,
+                 const std::vector<at::Tensor> &leaves, const Places &leftOut,
+                 BackwardPass::Collect collect) {
+  interceptor.phase = ir::Phase::Backward;
+  BackwardPass({loss}, leaves)
+      .run(interceptor, {seed.to(loss.scalar_type()).expand(loss.sizes())}, leftOut, collect);
 }
 
 } // namespace memopt::frontend

@@ -6,6 +6,9 @@
 
 namespace memopt::frontend {
 
+/// Rising indices into a list of tensors.
+using Places = std::vector<size_t>;
+
 struct StepOptions {
   bool train = true;            ///< Run backward too. Otherwise gradient mode is off.
   std::optional<ir::DType> amp; ///< The type that autocast computes in.
@@ -14,6 +17,9 @@ struct StepOptions {
   /// result.
   std::function<at::Tensor(const c10::IValue &, const runtime::Stack &)> loss;
   size_t targets = 0;
+  /// If set, the caller computes the loss between the two passes, and these results get its gradients.
+  std::optional<Places> seeded;
+  Places leftOut; ///< Those of the model's tensors that get no gradient, although they require one.
 };
 
 /// The model's result or, if the options have a loss, that.
@@ -23,10 +29,36 @@ c10::IValue runForward(Interceptor &interceptor, Binding::Forward model, const r
 /// Throws `Failure` unless the first tensor of `result` can be trained on.
 at::Tensor lossIn(const c10::IValue &result);
 
-/// Runs backward from `seed`, a 0-dim tensor. Calls `collect` with the index and the gradient of each leaf as
-/// soon as that is whole, laid out as the leaf is; autograd keeps none of them.
+/// Those of `wanted` that can get a gradient or, if none can, the first result that can.
+Places chooseSeeded(const std::vector<at::Tensor> &results, const Places &wanted);
+
+/// Gives each tensor in `copies` the gradient flag of its original.
+void requireGradientsLike(const runtime::Stack &copies, const runtime::Stack &originals);
+
+/// The backward pass of a forward pass that has just run. It keeps autograd's graph, and may be run in a
+/// later `Binding::run`.
+class BackwardPass {
+public:
+  using Collect = llvm::function_ref<void(size_t, const at::Tensor &)>;
+
+  BackwardPass(const std::vector<at::Tensor> &results, std::vector<at::Tensor> leaves,
+               const std::vector<at::Tensor> &inputs = {});
+
+  /// Starts from the defined ones of `gradients`, which has one for each result. Calls `collect` with the
+  /// index and the gradient of each leaf as soon as that is whole, laid out as the leaf is; autograd keeps
+  /// none of them. Returns the gradient of each input, undefined where it has none.
+  std::vector<at::Tensor> run(Interceptor &interceptor, const std::vector<at::Tensor> &gradients,
+                              const Places &leftOut, Collect collect) const;
+
+private:
+  struct Edges;
+
+  std::vector<at::Tensor> leaves;
+  std::shared_ptr<const Edges> edges;
+};
+
+/// Runs the backward pass of `loss` from `seed`, a 0-dim tensor.
 void runBackward(Interceptor &interceptor, const at::Tensor &loss, const at::Tensor &seed,
-                 const std::vector<at::Tensor> &leaves,
-                 llvm::function_ref<void(size_t, const at::Tensor &)> collect);
+                 const std::vector<at::Tensor> &leaves, const Places &leftOut, BackwardPass::Collect collect);
 
 } // namespace memopt::frontend

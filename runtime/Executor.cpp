@@ -3,6 +3,8 @@
 #include "runtime/Tensors.h"
 #include "support/Failure.h"
 
+#include <c10/core/Event.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <llvm/ADT/DenseSet.h>
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/ScopeExit.h>
@@ -31,15 +33,35 @@ llvm::SmallVector<ir::BufferId> buffersOf(const ir::Node &node) {
   return buffers;
 }
 
+/// The opposite of what `Device::activate` does.
+void holdCallerBack(Device &device) {
+  if (device.where().is_cpu())
+    return;
+  const c10::impl::VirtualGuardImpl streams(device.where().type());
+  c10::Event done(device.where().type());
+  {
+    const std::shared_ptr<void> active = device.activate();
+    done.record(streams.getStream(device.where()));
+  }
+  done.block(streams.getStream(device.where()));
+}
+
 } // namespace
 
 Executor::Executor(const ir::Graph &plan, Store &store, bool useRecordings)
-    : plan(plan), store(store), device(store.device()), homes(plan.buffers.size()) {
+    : plan(plan), store(store), device(store.device()), homes(plan.buffers.size()),
+      fetched(plan.buffers.size()) {
   findHomes();
   std::vector<Task> tasks = placeTasks();
+  findStops(tasks);
   if (device.wantsPoison())
     addPoisons(tasks);
   formBatches(std::move(tasks), useRecordings);
+}
+
+Executor::~Executor() {
+  if (run)
+    device.drain();
 }
 
 void Executor::findHomes() {
@@ -87,6 +109,8 @@ std::vector<Executor::Task> Executor::placeTasks() {
       if (node.lane != Lane::Host)
         task.reach = std::max(task.reach, offsets[id] + plan.buffers[id].size);
     }
+    if (node.kind == NodeKind::Prefetch)
+      fetched[node.buffer] = true;
     if (node.buffer >= 0) {
       task.onDevice = store.arena() + offsets[node.buffer].count;
       task.onHost = homes[node.buffer].get();
@@ -144,7 +168,16 @@ void Executor::formBatches(std::vector<Task> tasks, bool useRecordings) {
         useRecordings && open->tasks.size() >= kFewestToRecord && time < kLaunchBound * open->tasks.size();
     batches.push_back(*std::exchange(open, std::nullopt));
   };
+  const auto noteStops = [&](size_t index) {
+    for (StopPlace &stop : stops) {
+      if (stop.node == index) {
+        close();
+        stop.batch = batches.size();
+      }
+    }
+  };
   for (size_t index = 0; index < tasks.size(); ++index) {
+    noteStops(index);
     Task &task = tasks[index];
     const ir::Node &node = *task.node;
     if (node.kind == NodeKind::Alloc || node.kind == NodeKind::Free)
@@ -173,63 +206,91 @@ void Executor::formBatches(std::vector<Task> tasks, bool useRecordings) {
     if (joins && batch.signals)
       close();
   }
-  close();
+  noteStops(tasks.size());
+}
+
+std::optional<ir::BufferId> Executor::findPort(llvm::StringRef name) const {
+  for (ir::BufferId id = 0; id < std::ssize(plan.buffers); ++id) {
+    const ir::Buffer &buffer = plan.buffers[id];
+    if ((buffer.role == ir::Role::Input || buffer.role == ir::Role::Output) && buffer.name == name)
+      return id;
+  }
+  return std::nullopt;
 }
 
 std::byte *Executor::home(llvm::StringRef name) const {
-  for (size_t id = 0; id < plan.buffers.size(); ++id) {
-    const ir::Buffer &buffer = plan.buffers[id];
-    if ((buffer.role == ir::Role::Input || buffer.role == ir::Role::Output) && buffer.name == name)
-      return homes[id].get();
-  }
-  return nullptr;
+  const std::optional<ir::BufferId> id = findPort(name);
+  return id ? homes[*id].get() : nullptr;
 }
 
-void Executor::run(Parts parts, std::vector<passes::Span> *trace) {
-  struct Timed {
-    ir::NodeId node;
-    std::unique_ptr<Event> start, end;
-  };
-  std::vector<Timed> timed;
-  std::unordered_map<ir::NodeId, std::unique_ptr<Event>> signals;
-  std::exception_ptr failure;
-  const std::shared_ptr<void> active = device.activate();
-  auto drain = llvm::make_scope_exit([this] { device.drain(); });
-  const std::unique_ptr<Event> origin = trace ? device.record(Lane::Compute, true) : nullptr;
+void Executor::begin(Parts parts, std::vector<passes::Span> *trace) {
+  assert(!run);
+  run = Run{parts, trace};
+}
 
-  for (Batch &batch : batches) {
-    if (batch.waitsFor) {
-      device.wait(batch.lane, *signals.at(*batch.waitsFor));
-      continue;
+void Executor::runTo(Stop stop, const Outside &outside) {
+  auto drain = llvm::make_scope_exit([this] {
+    device.drain();
+    run.reset();
+  });
+  run->stop = stop;
+  run->outside.clear();
+  for (const auto &[name, address] : outside)
+    if (const std::optional<ir::BufferId> id = findPort(name))
+      run->outside[*id] = address;
+  {
+    const std::shared_ptr<void> active = device.activate();
+    if (run->trace && !run->origin)
+      run->origin = device.record(Lane::Compute, true);
+    // The compute lane is behind the caller's stream, which may still be writing what is fetched.
+    if (!outside.empty())
+      device.wait(Lane::ToDevice, *device.record(Lane::Compute, false));
+    while (run->next < (run->failure ? batches.size() : present().batch))
+      queue(batches[run->next++]);
+    if (stop == Stop::End || run->failure) {
+      end();
+      return drain.release();
     }
-    try {
-      if ((batch.parts & parts) != 0 && !trace) {
-        runBatch(batch);
-      } else if ((batch.parts & parts) != 0) {
-        for (const Task &task : batch.tasks) {
-          std::unique_ptr<Event> start = device.record(batch.lane, true);
-          runTask(task);
-          timed.push_back({task.node->id, std::move(start), device.record(batch.lane, true)});
-        }
-      }
-    } catch (const std::exception &) {
-      failure = failure ? failure : std::current_exception();
-      parts &= kDeferredUpdate;
-    }
-    for (const std::shared_ptr<Poison> &poison : batch.tasks.back().poisons)
-      device.enqueue(batch.lane, [poison] {
-        if (++poison->done % poison->lanes == 0)
-          std::memset(poison->start, 0xff, poison->size.count);
-      });
-    if (batch.signals)
-      signals[batch.tasks.back().node->id] = device.record(batch.lane, false);
+    deliverTheRest();
   }
+  holdCallerBack(device);
   drain.release();
+}
+
+void Executor::queue(Batch &batch) {
+  if (batch.waitsFor)
+    return device.wait(batch.lane, *run->signals.at(*batch.waitsFor));
+  try {
+    if ((batch.parts & run->parts) != 0 && !run->trace) {
+      runBatch(batch);
+    } else if ((batch.parts & run->parts) != 0) {
+      for (const Task &task : batch.tasks) {
+        std::unique_ptr<Event> start = device.record(batch.lane, true);
+        runTask(task);
+        run->timed.push_back({task.node->id, std::move(start), device.record(batch.lane, true)});
+      }
+    }
+  } catch (const std::exception &) {
+    run->failure = run->failure ? run->failure : std::current_exception();
+    run->parts &= kDeferredUpdate;
+  }
+  for (const std::shared_ptr<Poison> &poison : batch.tasks.back().poisons)
+    device.enqueue(batch.lane, [poison] {
+      if (++poison->done % poison->lanes == 0)
+        std::memset(poison->start, 0xff, poison->size.count);
+    });
+  if (batch.signals)
+    run->signals[batch.tasks.back().node->id] = device.record(batch.lane, false);
+}
+
+void Executor::end() {
   device.synchronize();
-  if (failure)
-    std::rethrow_exception(failure);
-  for (const Timed &span : timed)
-    trace->push_back({span.node, device.between(*origin, *span.start), device.between(*origin, *span.end)});
+  const Run ended = *std::exchange(run, std::nullopt);
+  if (ended.failure)
+    std::rethrow_exception(ended.failure);
+  for (const Timed &span : ended.timed)
+    ended.trace->push_back(
+        {span.node, device.between(*ended.origin, *span.start), device.between(*ended.origin, *span.end)});
 }
 
 void Executor::runBatch(Batch &batch) {
@@ -255,13 +316,29 @@ void Executor::runBatch(Batch &batch) {
     runTasks();
 }
 
+void Executor::runCopy(const Task &task) {
+  const ir::Node &node = *task.node;
+  const ir::Buffer &buffer = plan.buffers[node.buffer];
+  const auto outside = run->outside.find(node.buffer);
+  const bool replaced = outside != run->outside.end();
+  if (node.kind == NodeKind::Prefetch) {
+    const bool fromOutside = replaced && buffer.role == ir::Role::Input;
+    return device.copy(node.lane, Direction::ToDevice, task.onDevice,
+                       fromOutside ? outside->second : task.onHost, buffer.size);
+  }
+  if (replaced && buffer.role == ir::Role::Output)
+    deliver(task);
+  else if (replaced)
+    run->outside.erase(outside); // The plan has written to this input, and the caller's copy must stay.
+  if (fetched[node.buffer] || !run->delivered.contains(node.buffer))
+    device.copy(node.lane, Direction::ToHost, task.onHost, task.onDevice, buffer.size);
+}
+
 void Executor::runTask(const Task &task) {
   const ir::Node &node = *task.node;
   highest = std::max(highest, task.reach);
-  if (node.kind == NodeKind::Prefetch)
-    device.copy(node.lane, Direction::ToDevice, task.onDevice, task.onHost, plan.buffers[node.buffer].size);
-  else if (node.kind == NodeKind::Offload)
-    device.copy(node.lane, Direction::ToHost, task.onHost, task.onDevice, plan.buffers[node.buffer].size);
+  if (isCopy(node))
+    runCopy(task);
   else if (const auto *call = std::get_if<PlacedCall>(&task.call))
     runCall(task, *call);
   else if (const auto &work = std::get<OptimizerWork>(task.call); node.lane == Lane::Host)

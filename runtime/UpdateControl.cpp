@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cassert>
 #include <cmath>
+#include <utility>
 
 namespace memopt::runtime {
 namespace {
@@ -17,8 +18,24 @@ Rule atStep(Rule rule, int64_t step) {
 
 UpdateControl::UpdateControl(Rule rule, double clip, int accumulate, std::optional<LossScaling> scaling,
                              int32_t ruleCount)
-    : rule(rule), lastRule(rule), clip(clip), accumulate(accumulate), scaling(scaling), steps(ruleCount),
-      tunings(ruleCount, Tuning{.weightDecay = rule.weightDecay}) {}
+    : learningRate(rule.learningRate), clip(clip), accumulate(accumulate), scaling(scaling), steps(ruleCount),
+      rules(ruleCount, rule), lastRules(rules), factors(ruleCount, 1) {}
+
+void UpdateControl::setLearningRate(double value) {
+  learningRate = value;
+  for (size_t index = 0; index < rules.size(); ++index)
+    rules[index].learningRate = learningRate * factors[index];
+}
+
+void UpdateControl::tune(int32_t parameter, Tuning tuning) {
+  factors.at(parameter) = tuning.learningRateFactor;
+  rules[parameter].learningRate = learningRate * tuning.learningRateFactor;
+  rules[parameter].weightDecay = tuning.weightDecay;
+}
+
+bool UpdateControl::usesMomentum() const {
+  return std::ranges::any_of(rules, [](const Rule &rule) { return rule.beta1 != 0; });
+}
 
 UpdateHistory UpdateControl::history() const {
   return {updates, batches, steps, scaling ? std::optional(scaling->scale) : std::nullopt, goodSteps};
@@ -29,6 +46,7 @@ void UpdateControl::restore(const UpdateHistory &history) {
   updates = history.updates;
   batches = history.batches;
   steps = history.steps;
+  noteNewWeights();
   if (scaling && history.lossScale) {
     scaling->scale = *history.lossScale;
     goodSteps = std::min(history.goodSteps, scaling->growthInterval - 1);
@@ -44,21 +62,16 @@ Controls UpdateControl::controls() const {
 
 void UpdateControl::writeRules(Rule *table) const {
   for (size_t index = 0; index < steps.size(); ++index) {
-    Rule *pair = table + 2 * index;
-    const bool sameAsPrevious = index > 0 && steps[index] == steps[index - 1];
-    pair[0] = sameAsPrevious ? pair[-2] : atStep(rule, steps[index] + 1);
-    pair[1] = sameAsPrevious ? pair[-1] : atStep(lastRule, steps[index]);
-    pair[0].learningRate = rule.learningRate * tunings[index].learningRateFactor;
-    pair[1].learningRate = lastRule.learningRate * tunings[index].learningRateFactor;
-    pair[0].weightDecay = pair[1].weightDecay = tunings[index].weightDecay;
+    table[2 * index] = atStep(rules[index], steps[index] + 1);
+    table[2 * index + 1] = atStep(lastRules[index], steps[index]);
   }
 }
 
 void UpdateControl::finishUpdate(const Verdict &verdict, const std::vector<int32_t> &updated) {
-  batch = 0;
+  batches += std::exchange(batch, 0);
   ++updates;
-  batches += accumulate;
-  lastRule = rule;
+  noteNewWeights();
+  lastRules = rules;
   if (verdict.skip) {
     scaling->scale /= 2;
     goodSteps = 0;

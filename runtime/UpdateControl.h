@@ -35,9 +35,24 @@ public:
   UpdateControl(Rule rule, double clip, int accumulate, std::optional<LossScaling> scaling,
                 int32_t ruleCount);
 
-  void setLearningRate(double learningRate) { rule.learningRate = learningRate; }
+  /// For every parameter, times its factor.
+  void setLearningRate(double value);
+  void setClip(double value) { clip = value; }
+  bool usesMomentum() const;
+  bool clips() const { return clip > 0; }
 
-  void tune(int32_t parameter, Tuning tuning) { tunings.at(parameter) = tuning; }
+  /// Only before the first update.
+  void tune(int32_t parameter, Tuning tuning);
+
+  /// The rule of a parameter's coming update.
+  Rule &ruleOf(int32_t parameter) { return rules.at(parameter); }
+
+  /// The places, among the model's tensors, of parameters that could be trained but get no gradient.
+  std::vector<size_t> leftOut;
+
+  /// Changes whenever the weights do, other than by a forward pass.
+  int64_t generation() const { return weightChanges; }
+  void noteNewWeights() { ++weightChanges; }
 
   UpdateHistory history() const;
 
@@ -55,23 +70,23 @@ public:
   /// Writes, for each parameter, the rule of the coming update and then that of the last one.
   void writeRules(Rule *table) const;
 
-  /// Ends a batch that is not the last of its update.
+  /// Ends a batch, which has added to the gradients.
   void finishBatch() { ++batch; }
 
-  /// Ends the last batch. `updated` lists the parameters that had a gradient.
+  /// Follows the last batch. `updated` lists the parameters that had a gradient.
   void finishUpdate(const Verdict &verdict, const std::vector<int32_t> &updated);
 
   /// Forgets the batches of an update that cannot be finished.
   void abandonUpdate() { batch = 0; }
 
 private:
-  Rule rule, lastRule;
-  double clip;
+  double learningRate, clip;
   int accumulate;
   std::optional<LossScaling> scaling;
   std::vector<int64_t> steps; ///< By parameter, since one without a gradient does not count the step.
-  std::vector<Tuning> tunings;
-  int64_t updates = 0, batches = 0;
+  std::vector<Rule> rules, lastRules;
+  std::vector<double> factors;
+  int64_t updates = 0, batches = 0, weightChanges = 0;
   int batch = 0;
   int goodSteps = 0;
 };

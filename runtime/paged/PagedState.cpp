@@ -1,6 +1,7 @@
 #include "runtime/paged/PagedState.h"
 
 #include "runtime/Tensors.h"
+#include "runtime/WideGradients.h"
 
 #include <llvm/ADT/Hashing.h>
 #include <llvm/ADT/STLExtras.h>
@@ -18,13 +19,6 @@ int64_t gradientSize(WeightFormat format, bool accumulates) {
   return accumulates ? elementSizes(format).wideGradient : elementSizes(format).weight;
 }
 
-Bytes gradientsOf(const passes::Chunk &chunk, bool accumulates) {
-  if (!chunk.format)
-    return {};
-  return {chunk.gradientSize.count / elementSizes(*chunk.format).weight *
-          gradientSize(*chunk.format, accumulates)};
-}
-
 template <class Value> Value *as(std::byte *address) { return reinterpret_cast<Value *>(address); }
 
 template <class Value> double sumOfSquares(const Value *values, int64_t count) {
@@ -37,7 +31,7 @@ template <class Value> double sumOfSquares(const Value *values, int64_t count) {
 Bytes PagedState::gradientBytes(const passes::ChunkLayout &layout, bool accumulates) {
   Bytes total;
   for (const passes::Chunk &chunk : layout.chunks)
-    total += gradientsOf(chunk, accumulates);
+    total += gradientBytesOf(chunk, accumulates);
   return total;
 }
 
@@ -48,14 +42,14 @@ PagedState::PagedState(Store &store, Pager &pager, bool accumulates)
     ChunkPages &pages =
         chunks.emplace_back(ChunkPages{&chunk, addPage({chunk.size, Role::Parameter, chunk.name})});
     pages.storage = pager.makeStorage(pages.weights);
-    workingBytes += chunk.size + gradientsOf(chunk, accumulates);
+    workingBytes += chunk.size + gradientBytesOf(chunk, accumulates);
     for (const passes::ChunkMember &member : chunk.members) {
       members[member.name] = {&pages, &member, partialTotal};
       if (!member.pieces.empty())
         partialTotal += partialCount(member.size.count / elementSizes(*chunk.format).weight);
     }
     if (chunk.format)
-      pages.gradients = addPage({gradientsOf(chunk, accumulates), Role::Gradient, chunk.name + ".grad"});
+      pages.gradients = addPage({gradientBytesOf(chunk, accumulates), Role::Gradient, chunk.name + ".grad"});
     for (size_t slice = 0; slice < chunk.slices.size(); ++slice) {
       pages.slices.push_back(addPage({chunk.slices[slice], Role::OptimizerState, chunk.sliceName(slice)}));
       momentBytes += chunk.slices[slice];
@@ -102,13 +96,17 @@ void PagedState::takeOverGradients(const std::vector<int32_t> &accumulated) {
   }
 }
 
-void PagedState::beginBatch(const UpdateControl &control) {
+void PagedState::writeControls(const UpdateControl &control) {
   // A parameter may get its first gradient in any batch of an update, so there are controls for both cases.
   pager.forgetDeviceCopy(*controls);
   for (int first = 0; first < 2; ++first) {
     as<Controls>(controls->host)[first] = control.controls();
     as<Controls>(controls->host)[first].firstBatch = first;
   }
+}
+
+void PagedState::beginBatch(const UpdateControl &control) {
+  writeControls(control);
   for (ChunkPages &pages : chunks)
     pages.collected = 0;
   if (!control.isFirstBatch())

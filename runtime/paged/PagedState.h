@@ -25,6 +25,9 @@ public:
 
   void beginBatch(const UpdateControl &control);
 
+  /// For a change since the batch began. No copy of the controls may be under way.
+  void writeControls(const UpdateControl &control);
+
   /// Moves a parameter's gradient, a dense paged tensor, into its chunk.
   void collect(const std::string &name, const at::Tensor &gradient, AccessOrder::Key key);
 

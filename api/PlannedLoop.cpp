@@ -1,0 +1,121 @@
+/// \file
+/// The caller's own loop, from plans. One run of a plan like `step`'s stops after each pass, and waits there.
+/// Whatever else needs the store ends it: a forward pass is then lost, and gradients go to their homes.
+
+#include "api/OutsideMemory.h"
+#include "api/PlannedEngine.h"
+#include "runtime/WideGradients.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+namespace memopt::api {
+namespace {
+
+using runtime::Stop;
+
+struct PlannedPass final : ForwardPass {
+  int64_t run = 0;
+};
+
+} // namespace
+
+void PlannedEngine::interrupt() {
+  const std::optional<Paused> run = std::exchange(paused, std::nullopt);
+  if (run && run->stop == Stop::AfterBackward)
+    squares = run->plan->executor->park(wide);
+  else if (run)
+    run->plan->executor->abandon();
+}
+
+/// The other plans have narrow gradients, or keep room for them.
+void PlannedEngine::widenFor(const PlanPtr &plan) {
+  requireSameParameters(*plan);
+  dropExecutors();
+  plans.remove_if([&](const PlanPtr &other) { return other != plan && other != plans.front(); });
+  runtime::widenGradients(store, accumulated);
+  wide = true;
+  summed = plan;
+}
+
+ForwardResult PlannedEngine::forward(const Inputs &inputs, const std::optional<frontend::Places> &seeded) {
+  const PlanPtr plan = planFor(inputs, Purpose::Loop, seeded);
+  if (summed && !wide)
+    widenFor(plan);
+  // Weights that forward writes to are saved first, and must have had their update by then.
+  if (llvm::any_of(plan->written,
+                   [](const ir::Buffer &buffer) { return buffer.role == ir::Role::Parameter; }))
+    flush();
+  // A run that may update fetches optimizer state, which is wasted on a batch that only accumulates.
+  const bool updates = !wide || batches + 1 >= expectedBatches;
+  ForwardResult result{
+      runForResult(*plan, inputs, runtime::kModel | (updates ? runtime::kUpdate : 0), Stop::AfterForward)};
+  paused = Paused{plan, Stop::AfterForward, updates, control->leftOut};
+  makeAssignments(*plan);
+  auto pass = std::make_unique<PlannedPass>();
+  pass->differentiable = plan->compiled.captured.differentiable;
+  pass->run = ++runs;
+  result.pass = std::move(pass);
+  return result;
+}
+
+bool PlannedEngine::canResume(const ForwardPass &pass, const frontend::Places &seeded) const {
+  return paused && paused->stop == Stop::AfterForward && static_cast<const PlannedPass &>(pass).run == runs &&
+         paused->plan->compiled.captured.seeded == seeded && paused->leftOut == control->leftOut;
+}
+
+std::vector<at::Tensor> PlannedEngine::backward(ForwardPass &, const std::vector<at::Tensor> &gradients) {
+  const PlanPtr plan = paused->plan;
+  const frontend::Captured &captured = plan->compiled.captured;
+  if (summed)
+    requireSameParameters(*plan);
+  OutsideMemory outside(plan->compiled.planned, store.device().where());
+  for (size_t index = 0; index < captured.seeded.size(); ++index)
+    outside.addInput(captured.seeds[index], gradients[captured.seeded[index]]);
+  std::vector<at::Tensor> ofInputs;
+  for (const std::optional<frontend::Port> &port : captured.inputGradients)
+    ofInputs.push_back(port ? outside.addOutput(*port) : at::Tensor());
+
+  try {
+    writeControls(*plan);
+    plan->executor->refresh(passes::kControlsName);
+    runTo(*plan, Stop::AfterBackward, outside.addresses());
+  } catch (...) {
+    paused.reset();
+    discardGradients();
+    control->abandonUpdate();
+    throw;
+  }
+  paused->stop = Stop::AfterBackward;
+  summed = plan;
+  accumulated = plan->updated;
+  lastSeeded = captured.seeded;
+  ++batches;
+  return ofInputs;
+}
+
+BatchResult PlannedEngine::update() {
+  const PlanPtr plan = summed;
+  if (!paused || paused->stop != Stop::AfterBackward || !paused->updates) {
+    interrupt();
+    activate(*plan);
+    spans.reset();
+    plan->executor->unpark(squares);
+  }
+  paused.reset();
+  summed.reset();
+  expectedBatches = std::exchange(batches, 0);
+  writeControls(*plan);
+  plan->executor->refresh(passes::kControlsName);
+  plan->executor->refresh(passes::kRulesName);
+  runTo(*plan, Stop::End);
+  return finishUpdate(plan);
+}
+
+void PlannedEngine::discardGradients() {
+  summed.reset();
+  batches = 0;
+  if (paused && paused->stop == Stop::AfterBackward)
+    std::exchange(paused, std::nullopt)->plan->executor->abandon();
+}
+
+} // namespace memopt::api

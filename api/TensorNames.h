@@ -1,0 +1,26 @@
+/// \file
+/// Finds a model's parameters and buffers by any of their names.
+#pragma once
+
+#include "frontend/State.h"
+
+namespace memopt::api {
+
+struct NamedTensor {
+  size_t index = 0;  ///< Among the model's tensors.
+  int32_t rule = -1; ///< A trained parameter's place in the table of rules.
+};
+
+class TensorNames {
+public:
+  TensorNames(const std::vector<frontend::ModelTensor> &tensors, const passes::ChunkLayout &layout);
+
+  /// These throw `Failure` for a name that the model does not have.
+  const NamedTensor &find(const std::string &name) const;
+  std::vector<NamedTensor> findAll(const std::vector<std::string> &names) const;
+
+private:
+  std::unordered_map<std::string, NamedTensor> byName;
+};
+
+} // namespace memopt::api
