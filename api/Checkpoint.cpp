@@ -1,12 +1,14 @@
 /// \file
 /// The public functions for checkpoints: what goes into one, and whether one fits a model.
 
+#include "api/Agreement.h"
 #include "api/CheckpointTensors.h"
 #include "api/Guard.h"
 #include "api/Session.h"
 #include "frontend/files/TensorFile.h"
 #include "runtime/Operators.h"
 #include "runtime/Tensors.h"
+#include "runtime/ranks/Ranks.h"
 #include "support/Failure.h"
 
 #include <ATen/Context.h>
@@ -22,6 +24,7 @@ using checkpoint::TensorType;
 using frontend::ModelTensor;
 
 const std::string kStepSuffix = ".step", kAttributes = "attributes";
+const char *const kSaving = "saving a checkpoint", *const kLoading = "loading a checkpoint";
 const TensorType kStepType{"I64", {}};
 
 void requireBetweenUpdates(Model::Impl &model, const std::string &verb) {
@@ -43,7 +46,7 @@ api::MomentSuffixes momentSuffixes(const Options &options) {
 /// Each trained parameter's place in the table of rules.
 std::map<std::string, int32_t> rulesByName(const passes::ChunkLayout &layout) {
   std::map<std::string, int32_t> rules;
-  for (const passes::Chunk &chunk : layout.chunks)
+  for (const passes::Chunk &chunk : layout.wholeChunks())
     for (const passes::ChunkMember &member : chunk.members)
       if (member.rule >= 0)
         rules[member.name] = member.rule;
@@ -57,6 +60,10 @@ std::map<std::string, c10::Device> generatorsOf(const Model::Impl &model) {
   return devices;
 }
 
+std::string onRank(const std::string &name, int rank) {
+  return rank == 0 ? name : name + ".rank" + std::to_string(rank);
+}
+
 /// The entries of the training file that are plain bytes.
 std::map<std::string, std::string> opaqueState(Model::Impl &model) {
   std::map<std::string, std::string> entries;
@@ -64,18 +71,22 @@ std::map<std::string, std::string> opaqueState(Model::Impl &model) {
     entries[kAttributes] = std::move(attributes);
   for (const auto &[name, device] : generatorsOf(model)) {
     const at::Tensor state = runtime::randomState(device);
-    entries[name].assign(static_cast<const char *>(state.const_data_ptr()), state.nbytes());
+    std::vector<std::string> states{{static_cast<const char *>(state.const_data_ptr()), state.nbytes()}};
+    if (Ranks *ranks = model.settings().ranks.get())
+      states = ranks->exchange(kSaving, states.front());
+    for (int rank = 0; rank < std::ssize(states); ++rank)
+      entries[onRank(name, rank)] = states[rank];
   }
   return entries;
 }
 
-std::pair<uint32_t, uint32_t> writeFiles(Model::Impl &model, const std::string &modelPath,
-                                         const std::string &trainingPath) {
+std::pair<uint32_t, uint32_t> writeFiles(Model::Impl &model, const std::map<std::string, std::string> &opaque,
+                                         const std::string &modelPath, const std::string &trainingPath,
+                                         bool &reachedTensors) {
   runtime::Store &store = model.settledStore();
   const std::vector<ModelTensor> &tensors = model.compiler().tensors();
   const api::MomentSuffixes suffixes = momentSuffixes(model.settings());
   const std::map<std::string, int32_t> rules = rulesByName(store.layout());
-  const std::map<std::string, std::string> opaque = opaqueState(model);
 
   std::map<std::string, TensorType> modelTypes, trainingTypes;
   nlohmann::json tied = nlohmann::json::array();
@@ -101,6 +112,7 @@ std::pair<uint32_t, uint32_t> writeFiles(Model::Impl &model, const std::string &
   for (const auto &[name, bytes] : opaque)
     trainingFile.append(name, bytes.data(), std::ssize(bytes));
   const runtime::PlainDispatch plain;
+  reachedTensors = true;
   api::writeTensors(store, tensors, suffixes, modelFile, trainingFile);
   return {modelFile.finish(), trainingFile.finish()};
 }
@@ -108,12 +120,31 @@ std::pair<uint32_t, uint32_t> writeFiles(Model::Impl &model, const std::string &
 void save(Model::Impl &model, const std::string &folder) {
   requireBetweenUpdates(model, "save");
   const runtime::UpdateHistory history = model.updateControl().history();
-  checkpoint::Folder::reserve(folder)->replace(
-      {history.updates, history.batches, nameOf(model.settings().optimizer), history.lossScale,
-       history.goodSteps},
-      [&](const std::string &modelPath, const std::string &trainingPath) {
-        return writeFiles(model, modelPath, trainingPath);
-      });
+  runtime::Store &store = model.settledStore();
+  const std::map<std::string, std::string> opaque = opaqueState(model);
+  bool reachedTensors = false;
+  const auto write = [&] {
+    checkpoint::Folder::reserve(folder)->replace(
+        {history.updates, history.batches, nameOf(model.settings().optimizer), history.lossScale,
+         history.goodSteps},
+        [&](const std::string &modelPath, const std::string &trainingPath) {
+          return writeFiles(model, opaque, modelPath, trainingPath, reachedTensors);
+        });
+  };
+  // Rank 0 writes what all ranks gather, and goes through with the gathering even if it cannot write.
+  api::together(store.ranks(), kSaving, [&] {
+    std::exception_ptr failure;
+    try {
+      if (store.layout().rank == 0)
+        write();
+    } catch (const std::exception &) {
+      failure = std::current_exception();
+    }
+    if (store.ranks() && !reachedTensors)
+      api::lendTensors(store, model.compiler().tensors());
+    if (failure)
+      std::rethrow_exception(failure);
+  });
 }
 
 /// Checks a checkpoint against a model, and only then changes the model.
@@ -122,16 +153,18 @@ public:
   Loader(Model::Impl &model, const std::string &folder)
       : model(model), options(model.settings()), folder(folder), from(checkpoint::openCheckpoint(folder)) {}
 
-  void load() {
+  void check() {
     checkWeights();
-    const runtime::UpdateHistory history = checkOptimizer();
-    const std::vector<std::pair<c10::Device, at::Tensor>> generators = checkGenerators();
-    std::string attributes;
+    history = checkOptimizer();
+    generators = checkGenerators();
     if (const auto found = from.training->tensors().find(kAttributes);
         found != from.training->tensors().end()) {
       attributes.resize(found->second.size);
       from.training->read(kAttributes, 0, attributes.data(), found->second.size);
     }
+  }
+
+  void load() {
     model.restoreAttributes(attributes); // The last step that can refuse.
     runtime::Store &store = model.settledStore();
     const runtime::PlainDispatch plain;
@@ -198,7 +231,8 @@ private:
 
   std::vector<std::pair<c10::Device, at::Tensor>> checkGenerators() const {
     std::vector<std::pair<c10::Device, at::Tensor>> states;
-    for (const auto &[name, device] : generatorsOf(model)) {
+    for (const auto &[generator, device] : generatorsOf(model)) {
+      const std::string name = onRank(generator, options.ranks ? options.ranks->rank() : 0);
       if (!from.training->tensors().contains(name))
         continue;
       states.emplace_back(device, frontend::readTensor(*from.training, name));
@@ -220,6 +254,9 @@ private:
   const Options &options;
   std::string folder;
   Checkpoint from;
+  runtime::UpdateHistory history;
+  std::vector<std::pair<c10::Device, at::Tensor>> generators;
+  std::string attributes;
 };
 
 } // namespace
@@ -236,7 +273,10 @@ void Model::saveCheckpoint(const std::string &folder) {
 void Model::loadCheckpoint(const std::string &folder) {
   guarded([&] {
     requireBetweenUpdates(alive(impl), "load");
-    Loader(*impl, folder).load();
+    Ranks *const ranks = impl->settings().ranks.get();
+    std::optional<Loader> loader;
+    api::together(ranks, kLoading, [&] { loader.emplace(*impl, folder).check(); });
+    api::together(ranks, kLoading, [&] { loader->load(); });
   });
 }
 

@@ -1,6 +1,7 @@
 #include "api/CheckpointTensors.h"
 
 #include "frontend/files/TensorFile.h"
+#include "runtime/Operators.h"
 #include "runtime/Tensors.h"
 #include "runtime/optimizer/Kernels.h"
 
@@ -81,10 +82,20 @@ void visitChunk(runtime::Store &store, const passes::Chunk &chunk, bool writes, 
     });
 }
 
-/// Visits each tensor's runs in order.
+/// Visits each tensor's runs in order. After a failure it walks on without visiting, as other ranks wait for
+/// it.
 void forEachRun(runtime::Store &store, const std::vector<frontend::ModelTensor> &tensors, bool writes,
-                Visit visit) {
-  for (const passes::Chunk &chunk : store.layout().chunks)
+                Visit visitor) {
+  std::exception_ptr failure;
+  const auto visit = [&](const Run &run) {
+    try {
+      if (!failure)
+        visitor(run);
+    } catch (const std::exception &) {
+      failure = std::current_exception();
+    }
+  };
+  for (const passes::Chunk &chunk : store.layout().wholeChunks())
     store.access(Role::Parameter, chunk.name, writes,
                  [&](std::byte *weights) { visitChunk(store, chunk, writes, weights, visit); });
   for (const frontend::ModelTensor &tensor : tensors)
@@ -92,6 +103,8 @@ void forEachRun(runtime::Store &store, const std::vector<frontend::ModelTensor> 
       store.access(Role::ModuleBuffer, name, writes, [&](std::byte *data) {
         visitUntrained(store.tensor(Role::ModuleBuffer, name), data, visit);
       });
+  if (failure)
+    std::rethrow_exception(failure);
 }
 
 c10::IntArrayRef shapeOf(const StateTensor &tensor) {
@@ -237,6 +250,45 @@ void writeTensors(runtime::Store &store, const std::vector<frontend::ModelTensor
     weights.write(names.at(run.tensor.name), run, widened ? static_cast<void *>(wide.data()) : run.weight);
     for (size_t moment = 0; run.tensor.format && moment < suffixes.size(); ++moment)
       moments.write({run.tensor.name + suffixes[moment]}, run, run.moments[moment]);
+  });
+}
+
+void lendTensors(runtime::Store &store, const std::vector<frontend::ModelTensor> &tensors) {
+  forEachRun(store, tensors, /*writes=*/false, [](const Run &) {});
+}
+
+NamedTensors readMoments(runtime::Store &store, const std::vector<frontend::ModelTensor> &tensors,
+                         const MomentSuffixes &suffixes) {
+  const runtime::PlainDispatch plain;
+  NamedTensors moments;
+  std::map<std::string, at::Tensor> byName;
+  forEachRun(store, tensors, /*writes=*/false, [&](const Run &run) {
+    for (size_t moment = 0; run.tensor.format && moment < suffixes.size(); ++moment) {
+      const std::string name = run.tensor.name + suffixes[moment];
+      if (run.first == 0)
+        moments.emplace_back(name, byName[name] = blankInStoreOrder(run.tensor));
+      std::memcpy(addressOf(run, byName.at(name)), run.moments[moment], run.bytesOf(run.count));
+    }
+  });
+  return moments;
+}
+
+void writeMoments(runtime::Store &store, const std::vector<frontend::ModelTensor> &tensors,
+                  const MomentSuffixes &suffixes, const NamedTensors &moments) {
+  const runtime::PlainDispatch plain;
+  const std::map<std::string, at::Tensor> given(moments.begin(), moments.end());
+  std::map<std::string, at::Tensor> held;
+  forEachRun(store, tensors, /*writes=*/true, [&](const Run &run) {
+    for (size_t moment = 0; run.tensor.format && moment < suffixes.size(); ++moment) {
+      const std::string name = run.tensor.name + suffixes[moment];
+      if (run.first == 0) {
+        const at::Tensor blank = blankInStoreOrder(run.tensor);
+        held[name] = given.contains(name) ? blank.copy_(given.at(name)) : blank.zero_();
+      }
+      std::memcpy(run.moments[moment], addressOf(run, held.at(name)), run.bytesOf(run.count));
+      if (run.endsTensor())
+        held.erase(name);
+    }
   });
 }
 

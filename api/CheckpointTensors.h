@@ -18,6 +18,19 @@ void writeTensors(runtime::Store &store, const std::vector<frontend::ModelTensor
                   const MomentSuffixes &suffixes, checkpoint::SafetensorsWriter &model,
                   checkpoint::SafetensorsWriter &training);
 
+/// What the other ranks do while rank 0 is in `writeTensors`.
+void lendTensors(runtime::Store &store, const std::vector<frontend::ModelTensor> &tensors);
+
+using NamedTensors = frontend::NamedTensors;
+
+/// Host copies of each trained parameter's moments.
+NamedTensors readMoments(runtime::Store &store, const std::vector<frontend::ModelTensor> &tensors,
+                         const MomentSuffixes &suffixes);
+
+/// The caller has checked every shape. A moment that is not given becomes zero.
+void writeMoments(runtime::Store &store, const std::vector<frontend::ModelTensor> &tensors,
+                  const MomentSuffixes &suffixes, const NamedTensors &moments);
+
 /// The caller has checked every type and shape. A moment that the checkpoint lacks becomes zero.
 void readTensors(runtime::Store &store, const std::vector<frontend::ModelTensor> &tensors,
                  const MomentSuffixes &suffixes, const checkpoint::Checkpoint &from);

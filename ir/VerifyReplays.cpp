@@ -91,7 +91,7 @@ private:
     const Node *original = context.findEarlier(*node.replays, node);
     if (!original || original->kind != NodeKind::Call)
       return context.error(&node, formatv("replays #{0}, which is no earlier call", *node.replays));
-    if (llvm::StringRef(node.op).split('.').first == "memopt")
+    if (llvm::StringRef(node.op).split('.').first == "memopt" && node.op != builtin::kAllGather)
       return context.error(&node, "a builtin cannot be replayed", original, "the original is here");
     if (const char *difference = callDifference(node, *original))
       return context.error(&node, formatv("the replay differs from its original in its {0}", difference),

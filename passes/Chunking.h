@@ -89,4 +89,7 @@ void applyChunks(ir::Graph &graph, const ChunkLayout &layout, const UpdateOption
 /// The place in the table of rules of the parameter that a `memopt.update` changes.
 int32_t ruleOf(const ir::Node &update);
 
+/// The same for every parameter that gets a gradient, whichever rank updates it. In rising order.
+std::vector<int32_t> updatedRules(const ir::Graph &graph);
+
 } // namespace memopt::passes

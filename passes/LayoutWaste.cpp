@@ -13,7 +13,7 @@ int64_t layoutWaste(llvm::ArrayRef<int64_t> sizes) {
         {kElement * size, ir::Role::Parameter, std::to_string(graph.buffers.size()), WeightFormat::F32});
     waste -= kElement * size;
   }
-  // Members are padded one by one, so the chunk size does not matter. A large one makes few slices.
+  // A chunk ends with its last member, so the chunk size does not matter. A large one makes few slices.
   const ChunkLayout layout = layOutChunks(graph, Bytes{} - waste);
   for (const Chunk &chunk : layout.chunks)
     waste += chunk.size;

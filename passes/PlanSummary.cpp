@@ -80,7 +80,18 @@ private:
   void measureArena() {
     Bytes live;
     std::array<Bytes, static_cast<size_t>(Role::HostValue) + 1> byRole{}, atPeak{};
+    Bytes gathered, unreduced;
+    std::vector<Bytes *> wholeChunks(graph.buffers.size());
+    for (const Node &node : graph.nodes)
+      if (!node.operands.empty() && (node.op == builtin::kAllGather || node.op == builtin::kReduceScatter)) {
+        const BufferId whole = node.operands.back().buffer;
+        const bool gathers = node.op == builtin::kAllGather;
+        wholeChunks[whole] = gathers ? &gathered : &unreduced;
+        (gathers ? summary.gathered : summary.reduced) += graph.buffers[whole].size * runs;
+      }
     const auto change = [&](const Buffer &buffer, int sign, std::optional<Bytes> offset) {
+      if (Bytes *sum = wholeChunks[&buffer - graph.buffers.data()])
+        *sum += aligned(buffer.size) * sign;
       live += aligned(buffer.size) * sign;
       byRole[static_cast<size_t>(buffer.role)] += aligned(buffer.size) * sign;
       if (offset)
@@ -88,6 +99,8 @@ private:
       if (live > summary.livePeak) {
         summary.livePeak = live;
         atPeak = byRole;
+        summary.gatheredAtPeak = gathered;
+        summary.unreducedAtPeak = unreduced;
       }
     };
     for (const Buffer &buffer : graph.buffers)
@@ -125,7 +138,7 @@ private:
   void countReplays() {
     std::vector<bool> counted(graph.buffers.size());
     for (const Node &node : graph.nodes) {
-      if (!node.replays)
+      if (!node.replays || isCollective(node))
         continue;
       summary.recomputeTime += node.time * runs;
       for (const Operand &operand : node.operands) {

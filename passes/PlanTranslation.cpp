@@ -39,7 +39,16 @@ size_t findUse(llvm::ArrayRef<solver::Use> uses, BufferId buffer) {
 solver::Call makeCall(const Node &node) {
   solver::Call call{.time = node.time,
                     .repeatable = llvm::StringRef(node.op).split('.').first != "memopt" && !node.replays,
-                    .traffic = traffic(node)};
+                    .traffic = traffic(node),
+                    .judges = node.op == builtin::kFinish};
+  if (isCollective(node)) {
+    const std::optional<int32_t> tag = tagOf(node);
+    call.collective = !tag                             ? solver::Collective::Fixed
+                      : node.op == builtin::kAllGather ? solver::Collective::Gather
+                                                       : solver::Collective::Reduce;
+    call.tag = tag.value_or(-1);
+    call.transfer = std::exchange(call.time, Seconds(0));
+  }
   for (const Operand &operand : node.operands) {
     const bool effect = operand.access == Access::Effect;
     const size_t index = findUse(call.uses, operand.buffer);
@@ -163,6 +172,7 @@ private:
   void runStep(const solver::Step &step) {
     Node node = logical.nodes[step.call];
     node.deferred = step.deferred;
+    node.lane = isCollective(node) ? copyLane(Lane::Collective) : node.lane;
     // The step's uses follow the first mention of each buffer among the operands.
     const llvm::ArrayRef<solver::Use> uses = plan.sequence.usesOf(step);
     llvm::SmallDenseMap<BufferId, size_t, 16> places;
@@ -204,6 +214,16 @@ private:
 
 } // namespace
 
+std::optional<int32_t> tagOf(const Node &node) {
+  if (node.arguments.empty() || node.operands.size() != 2)
+    return std::nullopt;
+  const Operand &first = node.operands[0], &second = node.operands[1];
+  const bool gathers = node.op == builtin::kAllGather && node.phase == Phase::Forward && !first.changes() &&
+                       second.access == Access::Define && first.buffer != second.buffer;
+  const bool reduces = node.op == builtin::kReduceScatter && first.buffer == second.buffer;
+  return gathers || reduces ? std::optional(static_cast<int32_t>(node.arguments[0].integer)) : std::nullopt;
+}
+
 solver::Problem makeProblem(const Graph &logical, const PlanRequest &request) {
   solver::Problem problem{.updateBegin = findUpdates(logical.nodes),
                           .machine = request.machine,
@@ -211,9 +231,14 @@ solver::Problem makeProblem(const Graph &logical, const PlanRequest &request) {
                           .hostBudget = request.hostBudget,
                           .overlap = request.overlap,
                           .recomputation = translate(request.recomputation),
-                          .accumulate = std::max(request.accumulate, 1)};
+                          .accumulate = std::max(request.accumulate, 1),
+                          .resharded = request.constraints.reshardedShare,
+                          .offloadedWeights = request.constraints.offloadedWeightsShare,
+                          .offloadedState = request.constraints.offloadedStateShare,
+                          .collectiveOrder = request.constraints.collectiveOrder};
   for (const Buffer &buffer : logical.buffers)
-    problem.buffers.push_back({buffer.size, lifetimeOf(buffer.role), buffer.role == Role::OptimizerState});
+    problem.buffers.push_back({buffer.size, lifetimeOf(buffer.role), buffer.role == Role::OptimizerState,
+                               buffer.role == Role::Parameter});
   std::vector<bool> seen(logical.buffers.size());
   for (const Node &node : logical.nodes)
     for (const solver::Use &use : problem.calls.emplace_back(makeCall(node)).uses) {

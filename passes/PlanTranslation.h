@@ -7,6 +7,9 @@
 
 namespace memopt::passes {
 
+/// Of a gather or a reduction as chunking makes them, which the solver may move.
+std::optional<int32_t> tagOf(const ir::Node &node);
+
 solver::Problem makeProblem(const ir::Graph &logical, const PlanRequest &request);
 
 /// The placed graph that `plan` describes. It lacks its waits.

@@ -9,6 +9,8 @@
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/Support/FormatVariadic.h>
 
+#include <set>
+
 namespace memopt::passes {
 namespace {
 
@@ -21,6 +23,8 @@ llvm::Error failure(const std::string &text) {
 bool isLogical(const Node &node) {
   return node.kind == NodeKind::Call && node.lane == Lane::Compute && !node.deferred && !node.replays;
 }
+
+std::set<int32_t> setOf(const std::vector<int32_t> &tags) { return {tags.begin(), tags.end()}; }
 
 llvm::Error checkMinimum(const Graph &logical, const solver::Problem &problem, Bytes budget) {
   const solver::LargestCall largest = problem.largestCall();
@@ -40,6 +44,14 @@ llvm::Error checkMinimum(const Graph &logical, const solver::Problem &problem, B
 
 } // namespace
 
+std::vector<int32_t> collectiveOrder(const Graph &planned) {
+  std::vector<int32_t> tags;
+  for (const Node &node : planned.nodes)
+    if (const std::optional<int32_t> tag = tagOf(node))
+      tags.push_back(*tag);
+  return tags;
+}
+
 Footprint footprint(const Graph &logical) {
   const solver::Footprint found = solver::footprint(makeProblem(logical, {}));
   if (found.limitingCall < 0)
@@ -51,6 +63,10 @@ Footprint footprint(const Graph &logical) {
 llvm::Expected<Graph> plan(const Graph &logical, const PlanRequest &request) {
   if (!llvm::all_of(logical.nodes, isLogical))
     return failure(logical.name + " is already scheduled\nhint: plan a graph that has only its own calls");
+  if (const auto &order = request.constraints.collectiveOrder;
+      order && setOf(*order) != setOf(collectiveOrder(logical)))
+    return failure("its step uses other parameters than that of the rank with the most rows\n"
+                   "hint: run the same model in the same mode on every rank");
   const solver::Problem problem = makeProblem(logical, request);
   if (llvm::Error error = checkMinimum(logical, problem, request.budget))
     return error;

@@ -21,8 +21,7 @@ struct Constraints {
   std::optional<std::vector<int32_t>> collectiveOrder;
 };
 
-/// The collectives that a plan runs, in its order. Each is its place among those of the logical graph, so one
-/// that is replayed appears twice.
+/// The tags of a plan's gathers and reductions, in its order. A chunk that is gathered again appears twice.
 std::vector<int32_t> collectiveOrder(const ir::Graph &planned);
 
 struct PlanRequest {
@@ -66,6 +65,8 @@ struct Summary {
   Bytes recomputed, offloaded;                     ///< Activations and temporaries.
   Bytes stateResident, stateStreamed, stateOnHost; ///< Optimizer state, by where it is updated.
   std::map<ir::Role, Bytes> atPeak;                ///< Sums to `livePeak`.
+  Bytes gatheredAtPeak, unreducedAtPeak;           ///< Of its activations and its temporaries: whole chunks.
+  Bytes gathered, reduced; ///< The whole chunks that pass through collectives, per update.
 };
 
 /// Simulates a planned graph as the runtime will run it.

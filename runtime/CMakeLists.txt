@@ -9,8 +9,15 @@ target_sources(memopt_runtime PRIVATE ${parts})
 # The pager searches its pages at every call.
 set_source_files_properties(paged/Policy.cpp paged/Ranges.cpp PROPERTIES COMPILE_OPTIONS -O2
                             SKIP_PRECOMPILE_HEADERS ON)
+# The interpreter's loops must be vectorised, and must round after every operation.
+set_source_files_properties(fusion/Interpreter.cpp PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=off"
+                            SKIP_PRECOMPILE_HEADERS ON)
 if(MEMOPT_WITH_CUDA)
   file(GLOB cuda CONFIGURE_DEPENDS cuda/*.cpp)
   target_sources(memopt_runtime PRIVATE ${cuda})
   target_link_libraries(memopt_runtime PUBLIC torch_cuda)
+  # LibTorch's NCCL classes hold NCCL's own structures, so the header must be the one that it was built with.
+  find_path(NCCL_INCLUDE_DIR nccl.h REQUIRED
+            HINTS ${TORCH_ROOT}/../nvidia/nccl/include ${TORCH_ROOT}/include ${CUDAToolkit_INCLUDE_DIRS})
+  set_source_files_properties(cuda/Nccl.cpp PROPERTIES INCLUDE_DIRECTORIES ${NCCL_INCLUDE_DIR})
 endif()

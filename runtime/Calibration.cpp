@@ -181,7 +181,9 @@ Machine calibrate(Device &device, std::byte *scratch, Bytes scratchSize) {
   }
   // The CPU backend's arena is host memory, so it can measure in a block of its own.
   const bool ownScratch = device.where().is_cpu();
-  const Bytes size = ownScratch ? Bytes{16 << 20} : std::min(scratchSize, kCalibrationBytes);
+  // Under stress its rates are random anyway, and are not cached.
+  const Bytes size = ownScratch ? Bytes{device.wantsPoison() ? 1 << 20 : 16 << 20}
+                                : std::min(scratchSize, kCalibrationBytes);
   if (size < Bytes{64 << 10})
     return {};
   const Memory own = ownScratch ? mapPages(size) : nullptr;
@@ -203,6 +205,8 @@ std::string describe(const Machine &machine) {
     json["bytes_per_second"][key] = std::round((machine.*member).bytesPerSecond);
   json["copy_latency_seconds"] = machine.copyLatency.count();
   json["kernel_latency_seconds"] = machine.kernelLatency.count();
+  json["interconnect"] = {{"bytes_per_second", machine.interconnect.bytesPerSecond},
+                          {"hop_latency_seconds", machine.hopLatency.count()}};
   return json.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
 }
 
@@ -220,6 +224,12 @@ Machine readMachine(const std::string &path) {
       machine.*member = {json.at("bytes_per_second").at(key).get<double>()};
       if (!((machine.*member).bytesPerSecond >= 1))
         throw Failure("the rate " + std::string(key) + " in " + path + " is not positive", hint);
+    }
+    if (const auto link = json.find("interconnect"); link != json.end()) {
+      machine.interconnect = {link->at("bytes_per_second").get<double>()};
+      machine.hopLatency = Seconds(std::max(link->at("hop_latency_seconds").get<double>(), 0.0));
+      if (!(machine.interconnect.bytesPerSecond > 0))
+        throw Failure("the interconnect's rate in " + path + " is not positive", hint);
     }
     machine.copyLatency = Seconds(std::max(json.at("copy_latency_seconds").get<double>(), 0.0));
     machine.kernelLatency = Seconds(std::max(json.at("kernel_latency_seconds").get<double>(), 0.0));

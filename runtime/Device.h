@@ -49,7 +49,8 @@ public:
   /// While the result lives, LibTorch kernels that this thread calls run on the compute lane.
   [[nodiscard]] virtual std::shared_ptr<void> activate() = 0;
 
-  /// Both ranges must stay allocated until the copy completes.
+  /// Both ranges must stay allocated until the copy completes. The one outside the arena may be on the
+  /// device.
   virtual void copy(Lane lane, Direction direction, void *to, const void *from, Bytes size) = 0;
   /// Runs `task`, which must not throw or use the device, on the host in the order of `lane`.
   virtual void enqueue(Lane lane, std::function<void()> task) = 0;

@@ -1,62 +1,18 @@
 #include "runtime/Store.h"
 
 #include "runtime/Operators.h"
+#include "runtime/StateValues.h"
 #include "runtime/Tensors.h"
+#include "runtime/ranks/WholeState.h"
 #include "support/Parallel.h"
 
-#include <ATen/ops/empty_strided.h>
 #include <llvm/ADT/STLExtras.h>
 
 #include <cstring>
 #include <set>
 
 namespace memopt::runtime {
-namespace {
-
 using ir::Role;
-
-bool hasMaster(std::optional<WeightFormat> format) { return format && elementSizes(*format).master > 0; }
-
-void copyBytes(void *to, const void *from, Bytes size) {
-  parallelFor(size.count, 1 << 20, [&](int64_t begin, int64_t end) {
-    std::memcpy(static_cast<std::byte *>(to) + begin, static_cast<const std::byte *>(from) + begin,
-                end - begin);
-  });
-}
-
-at::Tensor blankLike(const StateTensor &tensor) {
-  const ir::Operand &view = tensor.view;
-  return at::empty_strided({view.sizes.data(), view.sizes.size()}, {view.strides.data(), view.strides.size()},
-                           tensor.originalType);
-}
-
-/// The first value, on the host and laid out as the view is.
-at::Tensor denseSource(const StateTensor &tensor) {
-  const at::Tensor &source = tensor.source;
-  if (tensor.sharesMemory())
-    return source.as_strided({extent(tensor.view).count / source.element_size()}, {1}).cpu();
-  const bool ready =
-      source.is_cpu() && source.is_non_overlapping_and_dense() && !source.is_conj() && !source.is_neg();
-  return ready ? source : blankLike(tensor).copy_(source);
-}
-
-bool isRoundedAndFrozen(const StateTensor &tensor) {
-  return !tensor.format && scalarType(tensor.view.dtype) != tensor.originalType;
-}
-
-void writeWorkingCopy(const StateTensor &tensor, std::byte *to) {
-  const at::Tensor source = denseSource(tensor);
-  if (scalarType(tensor.view.dtype) == tensor.originalType) {
-    copyBytes(to, source.const_data_ptr(), extent(tensor.view));
-  } else {
-    const WeightFormat format =
-        tensor.view.dtype == ir::DType::BF16 ? WeightFormat::SplitBF16 : WeightFormat::MasterF16;
-    optimizer::narrow(format, source.numel(), source.const_data_ptr<float>(), to, nullptr);
-  }
-  tensor.releaseSource(source);
-}
-
-} // namespace
 
 bool Store::holds(Role role) {
   return role == Role::Parameter || role == Role::Gradient || role == Role::OptimizerState ||
@@ -79,7 +35,7 @@ void Store::add(StateTensor tensor) {
   const StateTensor &kept = added->second;
   if (isNew && kept.role != Role::Parameter)
     declare({extent(kept.view), kept.role, kept.name},
-            [&kept](std::byte *to) { writeWorkingCopy(kept, to); });
+            [&kept](std::byte *to) { writeWorkingCopy(kept, {}, extent(kept.view), to); });
   if (isNew && kept.sharesMemory())
     sharedRanges[kept.sharedRange].emplace_back(kept.name, kept.sharedOffset);
 }
@@ -95,6 +51,13 @@ void Store::setLayout(passes::ChunkLayout layout) {
   chunks = std::move(layout);
   for (const auto &[name, range] : sharedRanges)
     passes::shareMemory(chunks, range);
+  if (group) {
+    chunks.wholes = chunks.chunks;
+    chunks.rank = group->rank();
+    chunks.ranks = group->size();
+    for (passes::Chunk &chunk : chunks.chunks)
+      chunk = passes::shardOf(chunk, chunks.rank, chunks.ranks, chunks.chunkSize);
+  }
   for (const passes::Chunk &chunk : chunks.chunks) {
     declare({chunk.size, Role::Parameter, chunk.name, chunk.format},
             [this, &chunk](std::byte *to) { writeWeights(chunk, to); });
@@ -118,7 +81,8 @@ Store::Entry &Store::entryFor(const ir::Buffer &buffer) {
 
 void Store::writeWeights(const passes::Chunk &chunk, std::byte *weights) const {
   for (const passes::ChunkMember &member : chunk.members)
-    writeWorkingCopy(tensors.at({Role::Parameter, member.name}), weights + member.offset.count);
+    writeWorkingCopy(tensors.at({Role::Parameter, member.name}), member.start, member.size,
+                     weights + member.offset.count);
 }
 
 void Store::writeMasters(const passes::Chunk &chunk, size_t slice, std::byte *state) const {
@@ -132,7 +96,8 @@ void Store::writeMasters(const passes::Chunk &chunk, size_t slice, std::byte *st
         continue;
       // The weights go where the first moment will be, which is then zeroed again.
       std::byte *unwanted = state + piece.firstMoment.count;
-      optimizer::narrow(*chunk.format, piece.count, source.const_data_ptr<float>() + piece.first, unwanted,
+      const int64_t first = member.start.count / elementSizes(*chunk.format).weight + piece.first;
+      optimizer::narrow(*chunk.format, piece.count, source.const_data_ptr<float>() + first, unwanted,
                         state + piece.master.count);
       parallelFor(piece.count * elementSizes(*chunk.format).weight, 1 << 20,
                   [unwanted](int64_t begin, int64_t end) { std::memset(unwanted + begin, 0, end - begin); });
@@ -242,73 +207,21 @@ Memory Store::contents(const Key &key) {
   return copy;
 }
 
-void Store::access(Role role, const std::string &name, bool writes,
-                   llvm::function_ref<void(std::byte *)> use) {
-  const Memory data = contents({role, name});
-  use(data.get());
-  if (const Entry &entry = entries.at({role, name}); writes && !entry.host)
-    transfer(Direction::ToDevice, entry, data.get());
-}
-
-void Store::readSharedChunk(const passes::Chunk &chunk, std::map<std::string, at::Tensor> &values) {
-  const c10::Storage copy(c10::Storage::use_byte_size_t(), chunk.size.count, c10::GetAllocator(c10::kCPU),
-                          /*resizable=*/true);
-  copyBytes(copy.mutable_data(), contents({Role::Parameter, chunk.name}).get(), chunk.size);
-  for (const passes::ChunkMember &member : chunk.members) {
-    ir::Operand view = tensors.at({Role::Parameter, member.name}).view;
-    view.offset = member.offset.count / ir::elementSize(view.dtype);
-    values[member.name] = tensorOn(copy, view);
-  }
-}
-
-void Store::readChunk(const passes::Chunk &chunk, std::map<std::string, at::Tensor> &values) {
-  if (tensors.at({Role::Parameter, chunk.members.front().name}).sharesMemory())
-    return readSharedChunk(chunk, values);
-  const Memory weights = contents({Role::Parameter, chunk.name});
-  std::pair<int32_t, Memory> slice{-1, nullptr};
-  for (const passes::ChunkMember &member : chunk.members) {
-    const StateTensor &tensor = tensors.at({Role::Parameter, member.name});
-    const at::Tensor &value = values[member.name] = blankLike(tensor);
-    const std::byte *weight = weights.get() + member.offset.count;
-    if (isRoundedAndFrozen(tensor)) {
-      value.copy_(tensor.source);
-      tensor.releaseSource(tensor.source);
-    } else if (!hasMaster(chunk.format)) {
-      copyBytes(value.mutable_data_ptr(), weight, member.size);
-    } else {
-      for (const passes::Piece &piece : member.pieces) {
-        if (slice.first != piece.slice)
-          slice = {piece.slice, contents({Role::OptimizerState, chunk.sliceName(piece.slice)})};
-        optimizer::widen(
-            *chunk.format, piece.count, weight + piece.first * elementSizes(*chunk.format).weight,
-            slice.second.get() + piece.master.count, value.mutable_data_ptr<float>() + piece.first);
-      }
-    }
-  }
-}
-
-std::map<std::string, at::Tensor> Store::read(bool consume, bool, std::optional<c10::ScalarType>) {
-  const PlainDispatch plain;
-  if (consume) {
-    spill.reset();
-    std::erase_if(entries, [](const auto &entry) { return entry.first.first == Role::Gradient; });
-  }
-  std::map<std::string, at::Tensor> values;
-  for (const passes::Chunk &chunk : chunks.chunks) {
-    readChunk(chunk, values);
-    if (!consume)
-      continue;
-    entries.erase({Role::Parameter, chunk.name});
-    for (size_t slice = 0; slice < chunk.slices.size(); ++slice)
-      entries.erase({Role::OptimizerState, chunk.sliceName(slice)});
-  }
-  for (const auto &[key, tensor] : tensors) {
-    if (tensor.role != Role::ModuleBuffer)
-      continue;
-    const at::Tensor &value = values[tensor.name] = blankLike(tensor);
-    copyBytes(value.mutable_data_ptr(), contents(key).get(), extent(tensor.view));
-  }
-  return values;
+void Store::access(Role role, const std::string &name, bool writes, UseData use) {
+  const auto own = [&](const std::string &ownName, bool changes, UseData useOwn) {
+    const Memory data = contents({role, ownName});
+    useOwn(data.get());
+    if (const Entry &entry = entries.at({role, ownName}); changes && !entry.host)
+      transfer(Direction::ToDevice, entry, data.get());
+  };
+  if (!group)
+    return own(name, writes, use);
+  if (role != Role::ModuleBuffer)
+    return accessWholeChunk(*group, chunks, name, writes, own, use);
+  own(name, true, [&](std::byte *data) {
+    takeFromRank0(*group, data, entries.at({role, name}).buffer.size);
+    use(data);
+  });
 }
 
 } // namespace memopt::runtime

@@ -64,6 +64,11 @@ public:
   void arrange(llvm::ArrayRef<ir::Buffer> buffers);
   std::vector<ir::Buffer> residents() const;
 
+  /// Forgets every gradient buffer, so that they can come back in another width.
+  void dropGradients() {
+    std::erase_if(entries, [](const auto &entry) { return entry.first.first == ir::Role::Gradient; });
+  }
+
   /// The home of a buffer that is not resident.
   Memory hostCopy(const ir::Buffer &buffer);
 
@@ -71,7 +76,8 @@ public:
   Memory spillSpace(Bytes size);
 
   /// Calls `use` with host memory that holds a buffer's data, wherever its home is. With `writes`, what `use`
-  /// leaves there becomes its data. The store must have been arranged.
+  /// leaves there becomes its data. The store must have been arranged. If it is sharded, all ranks must
+  /// call this, and `use` sees a buffer of `layout().wholes`, or the module buffer of rank 0.
   void access(ir::Role role, const std::string &name, bool writes, llvm::function_ref<void(std::byte *)> use);
 
   const StateTensor &tensor(ir::Role role, const std::string &name) const { return tensors.at({role, name}); }
@@ -99,7 +105,6 @@ private:
   void moveToDevice(Entry &entry, Bytes offset);
   Memory contents(const Key &key);
   void readChunk(const passes::Chunk &chunk, std::map<std::string, at::Tensor> &values);
-  void readSharedChunk(const passes::Chunk &chunk, std::map<std::string, at::Tensor> &values);
   void transfer(Direction direction, const Entry &entry, std::byte *host);
 
   std::unique_ptr<Device> backend;

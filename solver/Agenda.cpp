@@ -69,7 +69,7 @@ public:
 private:
   /// The last task of each kind that touched a buffer.
   struct Copies {
-    TaskIndex prefetch = kNoTask, offload = kNoTask, onHost = kNoTask;
+    TaskIndex prefetch = kNoTask, offload = kNoTask, onHost = kNoTask, collective = kNoTask;
     int32_t stay = -1;
   };
 
@@ -95,10 +95,21 @@ private:
 
   void runStep(const Step &step) {
     Task task{Lane::Compute, runsOf(step.call, step.deferred), problem.calls[step.call].time};
-    for (const Use &use : sequence.usesOf(step))
+    for (const Use &use : sequence.usesOf(step)) {
       task.waitFor(copyLane(Lane::ToDevice), copies[use.buffer].prefetch);
+      task.waitFor(copyLane(Lane::Collective), copies[use.buffer].collective);
+    }
     task.waitFor(copyLane(Lane::ToHost), std::exchange(stepAwaits, kNoTask));
-    agenda.ofStep.push_back(add(task));
+    if (problem.calls[step.call].collective == Collective::None)
+      return agenda.ofStep.push_back(add(task));
+    // The compute lane only marks the collective's place, and does not wait for what that waits for.
+    agenda.ofStep.push_back(add({Lane::Compute}));
+    task.lane = copyLane(Lane::Collective);
+    task.alone = problem.calls[step.call].transfer;
+    task.waitFor(Lane::Compute, lastStep());
+    const TaskIndex collective = add(task);
+    for (const Use &use : sequence.usesOf(step))
+      copies[use.buffer].collective = collective;
   }
 
   void runOnHost(const HostStep &step) {
@@ -133,6 +144,7 @@ private:
               offloadTime(problem.machine, sequence.buffers[stay.buffer].size)};
     task.waitFor(Lane::Compute, lastStep());
     task.waitFor(Lane::Host, copies[stay.buffer].onHost);
+    task.waitFor(copyLane(Lane::Collective), copies[stay.buffer].collective);
     agenda.ofOffload[index] = copies[stay.buffer].offload = add(task);
   }
 

@@ -175,7 +175,11 @@ private:
 } // namespace
 
 Bound lowerBound(const Problem &problem) {
-  return problem.updateBegin == 0 ? Bound{Seconds(0), "compute"} : Bounder(problem).run();
+  const Bound bound = problem.updateBegin == 0 ? Bound{Seconds(0), "compute"} : Bounder(problem).run();
+  Seconds transfers{0};
+  for (const Call &call : problem.calls)
+    transfers += call.transfer * problem.accumulate;
+  return transfers > bound.time ? Bound{transfers, "the collectives"} : bound;
 }
 
 } // namespace memopt::solver

@@ -48,6 +48,8 @@ void countCopies(const Problem &problem, Draft &draft) {
 Draft Drafter::arrange(const Strategy &strategy) {
   Draft draft{placer.place(strategy.placement),
               sequenceCalls(problem, recomputer.rules(), recomputer.choose(strategy.recompute))};
+  if (sharded)
+    scheduleCollectives(problem, strategy.collectives, draft.sequence);
   insertUpdates(problem, draft.placement, draft.sequence);
   return draft;
 }

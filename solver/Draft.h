@@ -2,6 +2,7 @@
 /// From a strategy, which is a handful of numbers, to a priced schedule, and from that to a packed plan.
 #pragma once
 
+#include "solver/Collectives.h"
 #include "solver/Eviction.h"
 #include "solver/Packer.h"
 #include "solver/Recompute.h"
@@ -11,6 +12,7 @@ namespace memopt::solver {
 struct Strategy {
   PlacementChoice placement;
   RecomputeChoice recompute;
+  CollectiveChoice collectives;
   double slack = 0; ///< As a share of the room for stays.
   bool stateFirst = false;
   Bytes margin;     ///< Left unused, for the packer's waste.
@@ -30,7 +32,8 @@ struct Draft {
 
 class Drafter {
 public:
-  explicit Drafter(const Problem &problem) : problem(problem), placer(problem), recomputer(problem) {}
+  explicit Drafter(const Problem &problem)
+      : problem(problem), placer(problem), recomputer(problem), sharded(problem.hasCollectives()) {}
 
   Bytes stateBytes() const { return placer.stateBytes(); }
   Bytes savedBytes() const { return recomputer.savedBytes(); }
@@ -47,6 +50,7 @@ private:
   const Problem &problem;
   Placer placer;
   Recomputer recomputer;
+  bool sharded;
 };
 
 /// One block per stay.

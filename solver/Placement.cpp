@@ -35,6 +35,7 @@ private:
 
 Placer::Placer(const Problem &problem) : problem(problem), needsVerdict(problem.needsVerdict()) {
   formGroups();
+  obeyShares();
   frontFirst.resize(groups.size());
   std::iota(frontFirst.begin(), frontFirst.end(), 0);
   spreadOut = frontFirst;
@@ -83,11 +84,38 @@ void Placer::formGroups() {
   std::ranges::stable_sort(groups, {}, &Group::firstUse);
 }
 
+/// The resident ones come first in the step, where there is least time to fetch them.
+void Placer::obeyShares() {
+  forced.resize(problem.buffers.size());
+  const auto obey = [&](std::optional<double> offloaded, bool Buffer::*isOfKind) {
+    if (!offloaded)
+      return;
+    std::vector<BufferIndex> buffers;
+    Bytes all, before;
+    for (const Group &group : groups)
+      for (BufferIndex buffer : group.buffers)
+        if (problem.buffers[buffer].*isOfKind) {
+          buffers.push_back(buffer);
+          all += problem.room(buffer);
+        }
+    for (BufferIndex buffer : buffers) {
+      forced[buffer] = before + scaled(problem.room(buffer), 0.5) < scaled(all, 1 - *offloaded);
+      before += problem.room(buffer);
+    }
+  };
+  obey(problem.offloadedWeights, &Buffer::weights);
+  obey(problem.offloadedState, &Buffer::optimizerState);
+}
+
 Residents Placer::chooseResidents(const PlacementChoice &choice) const {
   Residents residents{std::vector<std::optional<Bytes>>(problem.buffers.size())};
+  for (BufferIndex buffer = 0; buffer < std::ssize(forced); ++buffer)
+    if (forced[buffer].value_or(false))
+      residents.offsets[buffer] = std::exchange(residents.end, residents.end + problem.room(buffer));
   const auto fill = [&](bool withState) {
     const auto isWanted = [&](BufferIndex buffer) {
-      return !residents.offsets[buffer] && (withState || !problem.buffers[buffer].optimizerState);
+      return !residents.offsets[buffer] && !forced[buffer].has_value() &&
+             (withState || !problem.buffers[buffer].optimizerState);
     };
     for (size_t index : choice.spread ? spreadOut : frontFirst) {
       const auto wanted = llvm::make_filter_range(groups[index].buffers, isWanted);

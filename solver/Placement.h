@@ -53,6 +53,7 @@ private:
   };
 
   void formGroups();
+  void obeyShares();
   Residents chooseResidents(const PlacementChoice &choice) const;
   void chooseSites(const PlacementChoice &choice, Placement &placement) const;
 
@@ -60,6 +61,7 @@ private:
   bool needsVerdict;
   std::vector<Group> groups; ///< By first use.
   std::vector<size_t> frontFirst, spreadOut;
+  std::vector<std::optional<bool>> forced; ///< Per buffer, whether it is resident, if that is given.
   Bytes total;
 };
 

@@ -1,5 +1,7 @@
 #include "solver/Problem.h"
 
+#include <algorithm>
+
 namespace memopt::solver {
 
 Bytes Problem::ownRoom(CallIndex call) const {
@@ -15,6 +17,10 @@ LargestCall Problem::largestCall() const {
     if (const Bytes own = ownRoom(call); largest.call < 0 || own > largest.room)
       largest = {call, own};
   return largest;
+}
+
+bool Problem::hasCollectives() const {
+  return std::ranges::any_of(calls, [](const Call &call) { return call.collective != Collective::None; });
 }
 
 bool Problem::needsVerdict() const {

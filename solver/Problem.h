@@ -33,6 +33,7 @@ struct Buffer {
   Bytes size;
   Lifetime lifetime = Lifetime::Step;
   bool optimizerState = false; ///< Copied only in the run that updates it.
+  bool weights = false;
 };
 
 /// All that one call does to one buffer.
@@ -42,11 +43,22 @@ struct Use {
   bool effect = false; ///< A write that a replay sends to scratch memory instead.
 };
 
+enum class Collective : uint8_t {
+  None,
+  Gather, ///< Reads a shard, and makes the whole chunk from it.
+  Reduce, ///< Sums its one buffer in place. Each later reader of that has it as its first use.
+  Fixed,  ///< Stays where it stands.
+};
+
 struct Call {
   Seconds time{0};                ///< On the device.
   llvm::SmallVector<Use, 6> uses; ///< One per buffer.
   bool repeatable = true;         ///< False rules a replay out, whatever the uses allow.
   Bytes traffic;                  ///< Prices an update on the host.
+  bool judges = false;            ///< Needs every gradient.
+  Collective collective = Collective::None;
+  int32_t tag = -1;    ///< Names a gather or a reduction on all ranks.
+  Seconds transfer{0}; ///< On the collective lane.
 };
 
 /// The updates of one buffer of weights. They run in one place, in this order.
@@ -80,6 +92,10 @@ struct Problem {
   Recomputation recomputation = Recomputation::Auto;
   int accumulate = 1;
   std::optional<Residents> residents; ///< If set, the solver does not choose them.
+  /// Shares that are not the solver's to choose: see `CollectiveChoice`, and of the state that is not
+  /// resident.
+  std::optional<double> resharded, offloadedWeights, offloadedState;
+  std::optional<std::vector<int32_t>> collectiveOrder; ///< By tag. A gather's second place is its replay.
 
   /// The room that `buffer` takes in the arena.
   Bytes room(BufferIndex buffer) const { return aligned(buffers[buffer].size); }
@@ -92,6 +108,8 @@ struct Problem {
 
   /// Whether updates read a result of the whole backward pass.
   bool needsVerdict() const;
+
+  bool hasCollectives() const;
 };
 
 } // namespace memopt::solver

@@ -35,6 +35,9 @@ ReplayRules::ReplayRules(const Problem &problem)
   const std::vector<CallIndex> lastWriter = lastWriters(problem);
   // Here `maker` follows the current version.
   for (CallIndex call = 0; call < problem.backwardBegin; ++call) {
+    // A gathered chunk is not saved: it is gathered again, which is decided apart.
+    if (problem.calls[call].collective != Collective::None)
+      continue;
     bool allowed = problem.calls[call].repeatable;
     for (const Use &use : problem.calls[call].uses) {
       if (!use.writes) {

@@ -18,6 +18,8 @@ constexpr double kSegmentShares[] = {1.0 / 64, 1.0 / 32, 1.0 / 16,
 constexpr int kShortestForcedSegment = 3;                                    ///< An index into those.
 constexpr double kTailShares[] = {0, 1.0 / 256, 1.0 / 16, 1.0 / 8, 1.0 / 4}; ///< Of the budget.
 
+constexpr int kDepths[] = {0, 1, 2, 4, 8, 16};
+
 /// The room first left for the packer's waste, as a share of the budget.
 constexpr double kFirstMargin = 0.004;
 
@@ -80,6 +82,11 @@ Search::Search(const Problem &problem, Drafter &drafter) : problem(problem), dra
   ranges[Spread] = upTo(places, 2);
   ranges[StateLast] = upTo(places && trains, 2);
   ranges[StateFirst] = upTo(problem.backwardBegin < problem.updateBegin, 2);
+  const bool sharded = problem.hasCollectives();
+  ranges[Resharded] = upTo(sharded && problem.backwardBegin < problem.updateBegin && !problem.resharded &&
+                               !problem.collectiveOrder,
+                           kFull + 1);
+  ranges[Depth] = upTo(sharded && problem.overlap, std::size(kDepths));
 }
 
 Strategy Search::strategyAt(const Point &point) const {
@@ -90,6 +97,7 @@ Strategy Search::strategyAt(const Point &point) const {
                     point[Spread] != 0, point[StateLast] != 0, share(point[Early]), share(point[EarlySpread]),
                     share(point[Streamed]), share(point[EarlyStreamed])},
       .recompute = {share(point[Recompute]), segment, scaled(problem.budget, kTailShares[point[SparedTail]])},
+      .collectives = {problem.resharded.value_or(share(point[Resharded])), kDepths[point[Depth]]},
       .slack = kSlackShares[point[Slack]],
       .stateFirst = point[StateFirst] != 0,
       .margin = margin};
@@ -139,6 +147,8 @@ std::vector<Search::Point> Search::grid() const {
         point[SparedTail] = recompute == kFull ? 0 : 1;
         point[Streamed] = mixed ? kFull / 4 : 0;
         point[Early] = !mixed ? 0 : problem.needsVerdict() ? kFull / 8 : kFull / 2;
+        point[Resharded] = recompute == 0 && !mixed ? 0 : kFull;
+        point[Depth] = resident == 0 && !mixed ? 0 : 2;
         points.push_back(clamped(point));
       }
   return points;
@@ -206,10 +216,11 @@ void Search::explore() {
 void Search::wander(int drafts) {
   std::mt19937 random; // Its default seed, and its raw output, are the same everywhere.
   const auto between = [&](int low, int high) { return low + static_cast<int>(random() % (high - low + 1)); };
+  const int knobs = problem.hasCollectives() ? KnobCount : Resharded;
   for (int draft = 0; draft < drafts; ++draft) {
     Point next = incumbent;
     for (int turns = between(1, 4); turns > 0; --turns) {
-      const int knob = between(0, KnobCount - 1);
+      const int knob = between(0, knobs - 1);
       const int reach = ranges[knob].high == kFull ? kFull >> between(2, 6) : std::min(2, ranges[knob].high);
       next[knob] += between(-reach, reach);
     }

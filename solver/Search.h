@@ -35,6 +35,8 @@ private:
     Spread,
     StateLast,
     StateFirst,
+    Resharded,
+    Depth,
     KnobCount
   };
   using Point = std::array<int, KnobCount>;

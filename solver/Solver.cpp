@@ -145,7 +145,8 @@ Footprint footprint(const Problem &problem) {
 llvm::Expected<Plan> solve(const Problem &measured) {
   const Problem problem = withDependableRates(measured);
   Drafter drafter(problem);
-  if (problem.recomputation != Recomputation::Always)
+  const bool isFree = !problem.hasCollectives() && !problem.offloadedWeights && !problem.offloadedState;
+  if (isFree && problem.recomputation != Recomputation::Always)
     if (std::optional<Plan> plan = planInPlace(problem, drafter))
       return std::move(*plan);
   return searchAndPack(problem, drafter);

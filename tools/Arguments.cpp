@@ -137,6 +137,7 @@ void addPlanFlags(CLI::App &app, Arguments &a) {
   app.add_flag("--no-cuda-graphs", a.noCudaGraphs, "Launch each kernel by itself");
   addFile(app, "--machine", a.machine, "Plan with the rates that `mem-opt machine` wrote");
   addFile(app, "--timeline", a.timeline, "Write a step's timeline, for ui.perfetto.dev");
+  addFile(app, "--report", a.report, "Write an HTML page that explains the plan");
   addJson(app, a);
 }
 
@@ -195,8 +196,25 @@ void addLongRunFlags(CLI::App &app, Arguments &a) {
   addFile(app, "--resume", a.resume, "Go on from the checkpoint in this folder")->type_name("DIR");
 }
 
+void addShardingFlags(CLI::App &app, Arguments &a, const char *worldSizeHelp) {
+  constexpr Range kShare{0, 1, "a share from 0 to 1, or auto"};
+  addNumber(app, "--world-size", a.worldSize, {1, 4096, "a whole number from 1 to 4096"}, worldSizeHelp);
+  addChoice(app, "--reduce", &a.reduce, {"fp32", "amp"},
+            "The type that ranks sum gradients in (default: fp32)");
+  const auto addShare = [&](const std::string &flag, std::optional<double> &into, const char *help) {
+    auto store = [flag, kShare, &into](const std::string &text) {
+      const bool isAuto = llvm::StringRef(text).trim().lower() == "auto";
+      into = isAuto ? std::nullopt : std::optional(numberOf<double>(flag, text, kShare));
+    };
+    app.add_option_function<std::string>(flag, store, help)->type_name("X|auto");
+  };
+  addShare("--shard-param-frac", a.shardParameters, "The share of the weights gathered again for backward");
+  addShare("--offload-param-frac", a.offloadParameters, "The share of the weights kept on the host");
+  addShare("--offload-optim-frac", a.offloadOptimizer, "The share of the optimizer's state kept on the host");
+}
+
 void addModelFlags(CLI::App &app, Arguments &a) {
-  addFile(app, "MODEL", a.file, "A TorchScript module, plain or planned")->required();
+  addFile(app, "MODEL", a.file, "A TorchScript module, plain or planned, or a .pt2 archive")->required();
   addFile(app, "--inputs", a.inputs, "A batch or a list of them from torch.save, or a safetensors file")
       ->required();
   addPlanFlags(app, a);
@@ -211,13 +229,13 @@ CLI::App &addCommand(CLI::App &app, Arguments &a, Command command, const char *n
 void addMemoryCommands(CLI::App &app, Arguments &a) {
   CLI::App &trace = addCommand(app, a, Command::Trace, "trace", "Show where a training step's memory goes");
   addModelFlags(trace, a);
-  for (const char *flag : {"--solver", "--mode", "--no-cuda-graphs", "--timeline"})
+  for (const char *flag : {"--solver", "--mode", "--no-cuda-graphs", "--timeline", "--report"})
     trace.remove_option(trace.get_option(flag));
   trace.get_option("--recompute")->description("With always, trace the plan for --budget (default: never)");
 
   CLI::App &chunks =
       addCommand(app, a, Command::Chunks, "chunks", "Search for a chunk size as ColossalAI does");
-  addFile(chunks, "MODEL", a.file, "A TorchScript module");
+  addFile(chunks, "MODEL", a.file, "A TorchScript module or a .pt2 archive");
   auto storeSizes = [&a](const std::string &text) {
     llvm::SmallVector<llvm::StringRef> words;
     llvm::StringRef(text).split(words, ',');
@@ -252,6 +270,7 @@ void addCommands(CLI::App &app, Arguments &a) {
   optimize.add_flag("--infer", a.infer, "Plan the forward pass alone, for `run`");
   optimize.add_flag("--sweep", a.sweep, "Predict the step time across budgets");
   addTrainingFlags(optimize, a);
+  addShardingFlags(optimize, a, "Plan for one of this many ranks, without starting them");
 
   CLI::App &train = addCommand(app, a, Command::Train, "train", "Train a model within a budget");
   addModelFlags(train, a);
@@ -261,6 +280,8 @@ void addCommands(CLI::App &app, Arguments &a) {
   addTrainingFlags(train, a);
   addGroupFlags(train, a);
   addLongRunFlags(train, a);
+  addShardingFlags(train, a, "Start this many ranks here, and shard the state over them");
+  addNumber(train, "--timeout", a.timeout, kCount, "Seconds to wait for another rank (default: 600)");
 
   CLI::App &run = addCommand(app, a, Command::Run, "run", "Run a model's forward pass within a budget");
   addModelFlags(run, a);

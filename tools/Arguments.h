@@ -16,7 +16,7 @@ enum class Command : uint8_t { Demo, Optimize, Train, Run, Trace, Chunks, Pack, 
 struct Arguments {
   Command command = Command::Demo;
   std::string file; ///< The model, the CSV file or the graph.
-  std::string inputs, output, emitIr, emitLogicalIr, timeline, machine, checkpoint, resume;
+  std::string inputs, output, emitIr, emitLogicalIr, timeline, report, machine, checkpoint, resume;
 
   std::optional<Size> budget, hostBudget;
   std::string device, amp, solver, recompute, mode;
@@ -30,6 +30,10 @@ struct Arguments {
   std::vector<std::string> noDecay;
   std::vector<std::pair<std::string, double>> learningRateFactors;
   std::optional<int> accumulate;
+
+  std::optional<int64_t> timeout;
+  std::string reduce;
+  std::optional<double> shardParameters, offloadParameters, offloadOptimizer;
 
   std::vector<int64_t> sizes;
   std::optional<double> searchRangeM, minChunkSizeM;

@@ -16,10 +16,14 @@ using namespace std::chrono_literals;
 
 const char *const kClearLine = "\r\033[K";
 
+bool muted = false;
+
 bool isTerminal() {
   const char *terminal = std::getenv("TERM");
   return ::isatty(STDERR_FILENO) != 0 && (!terminal || std::string_view(terminal) != "dumb");
 }
+
+void print(const std::string &line) { std::cerr << (isTerminal() ? kClearLine : "") + line + '\n'; }
 
 std::string repeat(const char *cell, int times) {
   std::string text;
@@ -49,12 +53,17 @@ std::string bar(double fraction, int width) {
   return styled(repeat("█", filled), Style::Green) + styled(repeat("·", width - filled), Style::Dim);
 }
 
-void printLine(const std::string &text) { std::cerr << (isTerminal() ? kClearLine : "") + text + '\n'; }
+void muteAllButErrors() { muted = true; }
+
+void printLine(const std::string &text) {
+  if (!muted)
+    print(text);
+}
 
 void printError(const std::string &message) {
   llvm::StringRef text = llvm::StringRef(message).rtrim();
   bool located = text.split('\n').first.contains(": error: ");
-  printLine(located ? text.str() : styled("error:", Style::Red) + " " + text.str());
+  print(located ? text.str() : styled("error:", Style::Red) + " " + text.str());
 }
 
 void Progress::advance(Seconds stepTime, std::optional<double> loss) {
@@ -66,7 +75,7 @@ void Progress::advance(Seconds stepTime, std::optional<double> loss) {
   bool terminal = isTerminal();
   bool due =
       terminal ? sinceShown >= 50ms : sinceShown >= 10s || done * 10 / steps != (done - 1) * 10 / steps;
-  if (!due && done != first + 1 && done != steps)
+  if (muted || (!due && done != first + 1 && done != steps))
     return;
   sinceShown = 0s;
 

@@ -19,6 +19,9 @@ std::string bar(double fraction, int width);
 /// Prints a line, in place of the progress bar if one is showing.
 void printLine(const std::string &text);
 
+/// For every rank but the first.
+void muteAllButErrors();
+
 /// Adds "error: ", unless the message is a located one that has it already.
 void printError(const std::string &message);
 

@@ -1,5 +1,6 @@
 #include "tools/Commands.h"
 #include "tools/Console.h"
+#include "tools/Launcher.h"
 
 #include <nlohmann/json.hpp>
 
@@ -17,12 +18,20 @@ void printJson(const Json &object) {
   std::cout << object.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) << '\n';
 }
 
-Status execute(const Arguments &arguments) {
+Status execute(const Arguments &arguments, char **argv) {
+  const bool trains = arguments.command == Command::Train;
+  if (trains && arguments.worldSize && !ownRank())
+    return static_cast<Status>(launchRanks(static_cast<int>(*arguments.worldSize), argv));
+  const bool speaks = !trains || ownRank().value_or(0) == 0;
+  if (!speaks)
+    muteAllButErrors();
   if (arguments.command == Command::Passes) {
     runPasses(arguments);
     return Status::Done;
   }
   Json result = arguments.command == Command::Pack ? runPack(arguments) : runModelCommand(arguments);
+  if (!speaks)
+    return Status::Done;
   if (arguments.json)
     printJson(result);
   if (!result.contains("error"))
@@ -35,15 +44,17 @@ Status run(int argc, char **argv) {
   // Looked for by hand, because a usage error leaves no parsed arguments.
   bool wantsJson = std::find(argv, argv + argc, std::string_view("--json")) != argv + argc;
   auto fail = [&](Status status, const std::string &message, Json object = Json::object()) {
+    if (passErrorToLauncher(message, object.value("min_budget_bytes", int64_t{0})))
+      return status;
     printError(message);
     object["error"] = message;
-    if (wantsJson)
+    if (wantsJson && ownRank().value_or(0) == 0)
       printJson(object);
     return status;
   };
   try {
     const std::optional<Arguments> arguments = parseArguments(argc, argv);
-    const Status status = arguments ? execute(*arguments) : Status::Done;
+    const Status status = arguments ? execute(*arguments, argv) : Status::Done;
     if (!std::cout.flush())
       throw Failure("cannot write to stdout");
     return status;

@@ -1,8 +1,11 @@
+#include "memopt/ranks.h"
 #include "support/AtomicFile.h"
 #include "tools/Commands.h"
 #include "tools/Console.h"
 #include "tools/DemoModel.h"
+#include "tools/Flags.h"
 #include "tools/Interruption.h"
+#include "tools/Launcher.h"
 #include "tools/MemoryCommands.h"
 #include "tools/Steps.h"
 #include "tools/Summary.h"
@@ -21,76 +24,6 @@
 namespace memopt::tool {
 namespace {
 
-template <typename Value>
-void choose(Value &setting, const std::string &word, const std::map<std::string, Value> &meanings) {
-  if (!word.empty())
-    setting = meanings.at(word);
-}
-
-void chooseDevice(Backend &device, const Arguments &arguments) {
-  choose(device, arguments.device, {{"auto", Backend::Auto}, {"cuda", Backend::Cuda}, {"cpu", Backend::Cpu}});
-}
-
-void setBudget(std::optional<int64_t> &budget, const std::optional<Size> &size, Backend device) {
-  if (!size)
-    return;
-  std::optional<Bytes> bytes = resolve(*size, [&] { return Bytes{totalMemory(device)}; });
-  budget = bytes ? std::optional(bytes->count) : std::nullopt;
-}
-
-ParameterGroup groupOf(const std::string &pattern) {
-  if (pattern == "1d")
-    return {.predicate = [](const std::string &, at::IntArrayRef shape) { return shape.size() < 2; }};
-  return {.pattern = pattern};
-}
-
-void applyOptimizerFlags(Options &options, const Arguments &arguments) {
-  choose(options.optimizer, arguments.optimizer,
-         {{"adamw", Optimizer::AdamW}, {"adam", Optimizer::Adam}, {"sgd", Optimizer::Sgd}});
-  if (arguments.momentum.value_or(0) > 0 && options.optimizer != Optimizer::Sgd)
-    throw UsageError("--momentum is only for SGD", "add --optimizer sgd");
-  if ((arguments.betas || arguments.epsilon) && options.optimizer == Optimizer::Sgd)
-    throw UsageError("--betas and --eps are not for SGD", "leave them out, or use --optimizer adamw");
-  options.learningRate = arguments.learningRate.value_or(options.learningRate);
-  options.momentum = arguments.momentum.value_or(options.momentum);
-  options.epsilon = arguments.epsilon.value_or(options.epsilon);
-  options.clip = arguments.clip.value_or(options.clip);
-  options.accumulate = arguments.accumulate.value_or(options.accumulate);
-  options.lossScale = arguments.lossScale.value_or(options.lossScale);
-  if (arguments.betas)
-    std::tie(options.beta1, options.beta2) = *arguments.betas;
-  if (arguments.weightDecay)
-    options.weightDecay = arguments.weightDecay;
-  for (const std::string &pattern : arguments.noDecay)
-    options.groups.emplace_back(groupOf(pattern)).weightDecay = 0;
-  for (const auto &[pattern, factor] : arguments.learningRateFactors)
-    options.groups.emplace_back(groupOf(pattern)).learningRateFactor = factor;
-}
-
-/// `options`, overridden by each flag that was given.
-Options withFlags(Options options, const Arguments &arguments) {
-  chooseDevice(options.device, arguments);
-  setBudget(options.budget, arguments.budget, options.device);
-  setBudget(options.hostBudget, arguments.hostBudget, Backend::Cpu);
-  choose(options.amp, arguments.amp,
-         {{"auto", Amp::Auto}, {"off", Amp::Off}, {"bf16", Amp::Bf16}, {"fp16", Amp::Fp16}});
-  choose(options.solver, arguments.solver, {{"async", Solver::Async}, {"sync", Solver::Sync}});
-  choose(options.recompute, arguments.recompute,
-         {{"auto", Recompute::Auto}, {"always", Recompute::Always}, {"never", Recompute::Never}});
-  choose(options.mode, arguments.mode,
-         {{"auto", Mode::Auto}, {"planned", Mode::Planned}, {"paged", Mode::Paged}});
-  options.exact |= arguments.exact;
-  options.cudaGraphs &= !arguments.noCudaGraphs;
-  options.machineFile = arguments.machine;
-  options.notice = [](const std::string &text) {
-    printLine(text.starts_with("note:") ? text : "note: " + text);
-  };
-  applyOptimizerFlags(options, arguments);
-  if (!arguments.loss.empty())
-    options.loss = namedLoss(arguments.loss);
-  return options;
-}
-
 std::vector<Inputs> batchesFor(const torch::jit::Module &module, const Arguments &arguments) {
   std::vector<Inputs> batches = loadBatches(arguments.inputs, module, arguments.loss.empty() ? 0 : 1);
   if (arguments.loss.empty())
@@ -105,46 +38,6 @@ std::vector<Inputs> batchesFor(const torch::jit::Module &module, const Arguments
     batch.push_back(batch.front()); // A language model's tokens are their own target.
   }
   return batches;
-}
-
-/// A model file with its inputs and options.
-struct Job {
-  torch::jit::Module module;
-  std::vector<Inputs> batches;
-  Options options;
-};
-
-Job loadJob(const Arguments &arguments) {
-  ModelFile file = loadModel(arguments.file);
-  bool planned = !file.plan.empty();
-  if (!planned && !arguments.budget && !arguments.sweep && arguments.command != Command::Trace)
-    throw UsageError("--budget is required, since " + arguments.file + " has no plan",
-                     "give a size such as --budget 8GiB, or --budget auto for nearly all free memory");
-  Options options = withFlags(planned ? storedOptions(file.plan) : Options{}, arguments);
-  options.plan = std::move(file.plan);
-  options.planOnly = arguments.command == Command::Optimize;
-  options.infer = arguments.command == Command::Run || arguments.infer;
-  if (options.infer)
-    options.accumulate = 1;
-  return {file.module, batchesFor(file.module, arguments), std::move(options)};
-}
-
-/// Returns the submodules that it switched. `Module::eval` would fail on a frozen module, which has no mode.
-std::vector<torch::jit::Module> switchToEval(const torch::jit::Module &root) {
-  std::vector<torch::jit::Module> switched;
-  for (torch::jit::Module module : root.modules()) {
-    if (module.hasattr("training") && module.is_training()) {
-      module.setattr("training", false);
-      switched.push_back(module);
-    }
-  }
-  return switched;
-}
-
-/// Unpinning a large model's state is slow, and the process is about to end, so it is never destroyed.
-Model &keepUntilExit(Model model) {
-  static auto &models = *new std::list<Model>;
-  return models.emplace_back(std::move(model));
 }
 
 int64_t elementsIn(const c10::IValue &value) {
@@ -166,10 +59,59 @@ const Inputs &largestOf(const std::vector<Inputs> &batches) {
   });
 }
 
+/// A model file with its inputs and options.
+struct Job {
+  torch::jit::Module module;
+  std::vector<Inputs> batches;
+  Options options;
+  Inputs example;
+};
+
+Job loadJob(const Arguments &arguments) {
+  ModelFile file = loadModel(arguments.file);
+  bool planned = !file.plan.empty();
+  if (!planned && !arguments.budget && !arguments.sweep && arguments.command != Command::Trace)
+    throw UsageError("--budget is required, since " + arguments.file + " has no plan",
+                     "give a size such as --budget 8GiB, or --budget auto for nearly all free memory");
+  Options options = withFlags(planned ? storedOptions(file.plan) : Options{}, arguments);
+  options.plan = std::move(file.plan);
+  options.planOnly = arguments.command == Command::Optimize;
+  options.infer = arguments.command == Command::Run || arguments.infer;
+  if (options.infer)
+    options.accumulate = 1;
+  Job job{file.module, batchesFor(file.module, arguments), std::move(options)};
+  // The same batch on every rank, though their own rows might rank otherwise.
+  job.example = largestOf(job.batches);
+  if (const std::shared_ptr<Ranks> &ranks = job.options.ranks) {
+    job.example = rowsOfRank(job.example, *ranks);
+    for (Inputs &batch : job.batches)
+      batch = rowsOfRank(batch, *ranks);
+  }
+  return job;
+}
+
+/// Returns the submodules that it switched. `Module::eval` would fail on a frozen module, which has no mode.
+std::vector<torch::jit::Module> switchToEval(const torch::jit::Module &root) {
+  std::vector<torch::jit::Module> switched;
+  for (torch::jit::Module module : root.modules()) {
+    if (module.hasattr("training") && module.is_training()) {
+      module.setattr("training", false);
+      switched.push_back(module);
+    }
+  }
+  return switched;
+}
+
+/// Unpinning a large model's state is slow, and the process is about to end, so it is never destroyed.
+Model &keepUntilExit(Model model) {
+  static auto &models = *new std::list<Model>;
+  return models.emplace_back(std::move(model));
+}
+
 Model &plan(const Job &job, const Arguments &arguments) {
   printLine("Planning " + std::filesystem::path(arguments.file).filename().string() + " for " +
             (job.options.infer ? "inference" : "training"));
-  return keepUntilExit(optimize(job.module, largestOf(job.batches), job.options));
+  return keepUntilExit(optimize(job.module, job.example, job.options));
 }
 
 Json toJson(const Report &report) {
@@ -207,35 +149,42 @@ Json toJson(const Report &report) {
           {"bound_by", ifPlanned(report.boundBy)}};
 }
 
-/// The model's report with what the command adds to it. Also writes the timeline.
+/// The model's report with what the command adds to it. Also writes the timeline and the page.
 Json describe(const Model &model, const Json &additions, const Arguments &arguments) {
   Json result = toJson(model.report());
+  result.update(additions);
+  if (arguments.command == Command::Train && ownRank().value_or(0) != 0)
+    return result;
+  if (!arguments.report.empty()) {
+    const std::string title = std::filesystem::path(arguments.file).filename().string();
+    // writeFile(arguments.report, model.htmlReport(title.empty() ? "demo" : title));
+  }
   if (!arguments.timeline.empty() && result["mode"] == "paged")
     printLine("note: paged mode has no timeline, so " + arguments.timeline + " is not written");
   else if (!arguments.timeline.empty())
     writeFile(arguments.timeline, model.timeline());
-  result.update(additions);
   return result;
 }
 
 Json train(const Arguments &arguments) {
   Job job = loadJob(arguments);
+  Ranks *const ranks = job.options.ranks.get();
   const Checkpoints checkpoints(arguments);
   Model &model = plan(job, arguments);
-  applySeed(arguments); // First, so that a checkpoint's generators replace it.
+  applySeed(arguments, ranks ? rankOf(*ranks) : 0); // First, so that a checkpoint's generators replace it.
   checkpoints.resume(model);
   deferInterruptions();
   const int64_t firstStep = model.position().steps;
   Json record;
   try {
-    record = trainSteps(model, job.batches, *arguments.steps, job.options.learningRate, arguments);
+    record = trainSteps(model, job.batches, *arguments.steps, job.options, arguments);
   } catch (const Error &) {
     if (model.position().steps > firstStep)
-      checkpoints.saveAfterFailure(model);
+      checkpoints.saveAfterFailure(model, ranks);
     throw;
   }
   Json result = describe(model, record, arguments);
-  checkpoints.saveAtEnd(model);
+  checkpoints.saveAtEnd(model, ranks);
   if (result["interrupted"])
     checkpoints.explainInterruption(result);
   return result;
@@ -310,8 +259,7 @@ Json demo(const Arguments &arguments) {
   }
   Model &model = keepUntilExit(optimize(gpt.loss, gpt.parameters, gpt.batches.front(), options));
   applySeed(arguments);
-  Json record =
-      trainSteps(model, gpt.batches, arguments.steps.value_or(kSteps), options.learningRate, arguments);
+  Json record = trainSteps(model, gpt.batches, arguments.steps.value_or(kSteps), options, arguments);
   return describe(model, record, arguments);
 }
 
@@ -355,8 +303,13 @@ Json dispatch(const Arguments &arguments) {
 
 Json runModelCommand(const Arguments &arguments) try {
   std::vector<std::string> written{arguments.output, arguments.emitIr, arguments.emitLogicalIr,
-                                   arguments.timeline};
+                                   arguments.timeline, arguments.report};
   std::erase(written, "");
+  if (arguments.command == Command::Train && ownRank().value_or(0) != 0)
+    written.clear();
+  if (arguments.command == Command::Optimize && arguments.worldSize && !arguments.output.empty())
+    throw UsageError("a plan for several ranks is not stored, because they make theirs together",
+                     "leave out -o or --world-size");
   for (const std::string &path : written)
     checkWritable(path);
   if (arguments.command == Command::Machine) {

@@ -1,7 +1,9 @@
 #include "tools/Steps.h"
 
+#include "memopt/ranks.h"
 #include "tools/Console.h"
 #include "tools/Interruption.h"
+#include "tools/Launcher.h"
 
 #include <ATen/Context.h>
 #include <nlohmann/json.hpp>
@@ -46,9 +48,9 @@ std::string forShell(const std::string &word) {
 
 } // namespace
 
-void applySeed(const Arguments &arguments) {
+void applySeed(const Arguments &arguments, int rank) {
   if (arguments.seed)
-    at::manual_seed(*arguments.seed);
+    at::manual_seed(*arguments.seed + rank);
 }
 
 Json timeSteps(Model &model, int64_t first, int64_t end, const Arguments &arguments,
@@ -75,13 +77,14 @@ Json timeSteps(Model &model, int64_t first, int64_t end, const Arguments &argume
   return record;
 }
 
-Json trainSteps(Model &model, const std::vector<Inputs> &batches, int64_t steps, double learningRate,
+Json trainSteps(Model &model, const std::vector<Inputs> &batches, int64_t steps, const Options &options,
                 const Arguments &arguments) {
   const Position start = model.position();
   std::vector<double> norms, rates;
   int64_t skipped = 0, done = start.steps, nextBatch = start.batches;
   const auto update = [&](int64_t) {
-    model.setLearningRate(rates.emplace_back(learningRate * scheduleFactor(arguments, done++, steps)));
+    model.setLearningRate(
+        rates.emplace_back(options.learningRate * scheduleFactor(arguments, done++, steps)));
     StepResult result{.finished = false};
     double total = 0, count = 0;
     for (; !result.finished; ++count) {
@@ -93,7 +96,7 @@ Json trainSteps(Model &model, const std::vector<Inputs> &batches, int64_t steps,
     return total / count;
   };
   Json record = timeSteps(model, start.steps, steps, arguments, update, [&] {
-    if (wasInterrupted())
+    if (options.ranks ? onAnyRank(*options.ranks, wasInterrupted()) : wasInterrupted())
       return false;
     if (arguments.checkpointEvery && done % *arguments.checkpointEvery == 0)
       model.saveCheckpoint(arguments.checkpoint);
@@ -111,6 +114,8 @@ Json trainSteps(Model &model, const std::vector<Inputs> &batches, int64_t steps,
 Checkpoints::Checkpoints(const Arguments &arguments) : arguments(arguments) {
   if (arguments.checkpointEvery && arguments.checkpoint.empty())
     throw UsageError("--checkpoint-every needs a folder to save to", "add --checkpoint DIR");
+  if (ownRank().value_or(0) != 0)
+    return;
   if (!arguments.checkpoint.empty())
     reservation = reserveCheckpointFolder(arguments.checkpoint);
   if (resumesInPlace(arguments))
@@ -139,7 +144,7 @@ void Checkpoints::resume(Model &model) const {
               " steps already, and --steps counts from the start of training");
 }
 
-void Checkpoints::saveAtEnd(Model &model) const {
+void Checkpoints::saveAtEnd(Model &model, Ranks *ranks) const {
   std::optional<std::string> failure;
   try {
     if (!arguments.checkpoint.empty())
@@ -147,19 +152,25 @@ void Checkpoints::saveAtEnd(Model &model) const {
   } catch (const Error &error) {
     failure = error.what();
   }
-  if (!arguments.output.empty())
-    saveModel(std::move(model).staticModule(), arguments.output);
+  if (!arguments.output.empty()) {
+    const torch::jit::Module trained = std::move(model).staticModule({.onlyRank0 = true});
+    if (!ranks || rankOf(*ranks) == 0)
+      saveModel(trained, arguments.output);
+    // A launcher ends all ranks as soon as one reports a failure.
+    if (ranks)
+      onAnyRank(*ranks, false);
+  }
   if (failure)
     throw Failure(*failure +
                   (arguments.output.empty() ? "" : "\nnote: " + arguments.output + " was written"));
 }
 
-void Checkpoints::saveAfterFailure(Model &model) const {
+void Checkpoints::saveAfterFailure(Model &model, Ranks *ranks) const {
   if (arguments.checkpoint.empty() && arguments.output.empty())
     return;
   const std::string step = std::to_string(model.position().steps);
   try {
-    saveAtEnd(model);
+    saveAtEnd(model, ranks);
     printLine("note: the model is saved as it was after step " + step);
   } catch (const std::exception &error) {
     printLine("note: saving after step " + step + " failed too: " + error.what());

@@ -10,8 +10,8 @@
 
 namespace memopt::tool {
 
-/// Does what `--seed` asks for.
-void applySeed(const Arguments &arguments);
+/// Does what `--seed` asks for. Each rank adds its number, so that its rows get random numbers of their own.
+void applySeed(const Arguments &arguments, int rank = 0);
 
 /// Calls `step` from `first` up to `end`, and records the time from each loss that it returns to the next.
 /// `between` runs between two steps, outside their times, and returns false to stop.
@@ -21,7 +21,7 @@ Json timeSteps(Model &model, int64_t first, int64_t end, const Arguments &argume
 
 /// Trains from the model's position until it has made `steps` updates, or the process is interrupted. Saves
 /// the checkpoints that `--checkpoint-every` asks for, but not the last one.
-Json trainSteps(Model &model, const std::vector<Inputs> &batches, int64_t steps, double learningRate,
+Json trainSteps(Model &model, const std::vector<Inputs> &batches, int64_t steps, const Options &options,
                 const Arguments &arguments);
 
 /// What `--checkpoint` and `--resume` ask of a training run.
@@ -33,10 +33,10 @@ public:
   void resume(Model &model) const;
 
   /// Writes the last checkpoint and `--save`, each even if the other fails. Ends the model.
-  void saveAtEnd(Model &model) const;
+  void saveAtEnd(Model &model, Ranks *ranks) const;
 
   /// The same for the steps that were finished, as far as it can be done. Does not throw.
-  void saveAfterFailure(Model &model) const;
+  void saveAfterFailure(Model &model, Ranks *ranks) const;
 
   /// Tells the user what an interrupted run has left, and adds an `error` to `result` if that is nothing.
   void explainInterruption(Json &result) const;

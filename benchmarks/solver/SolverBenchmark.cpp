@@ -32,6 +32,13 @@ void training(benchmark::State &state, TransformerShape shape, int64_t budget, b
   plan(state, transformerTraining(shape, {.needsVerdict = clips}), {budget});
 }
 
+/// One of `ranks` GPUs, each with the shape's whole batch, that receives `rate` bytes a second in a
+/// collective.
+void sharded(benchmark::State &state, TransformerShape shape, int64_t budget, int ranks, double rate) {
+  const Seat seat{0, ranks, {.interconnect = {rate}}};
+  plan(state, transformerTraining(shape, {.needsVerdict = true, .wideReduction = true}, seat), {budget});
+}
+
 void inference(benchmark::State &state, TransformerShape shape, int64_t budget) {
   plan(state, transformerInference(shape), {budget});
 }
@@ -46,6 +53,15 @@ BENCHMARK_CAPTURE(training, 3b_16GiB, k3b, 16 * kGiB)->Unit(benchmark::kMillisec
 BENCHMARK_CAPTURE(training, 7b_24GiB, k7b, 24 * kGiB)->Unit(benchmark::kMillisecond);
 BENCHMARK_CAPTURE(training, 7b_24GiB_unclipped, k7b, 24 * kGiB, false)->Unit(benchmark::kMillisecond);
 BENCHMARK_CAPTURE(training, 7b_x10_24GiB, tenTimesAsDeep(k7b), 24 * kGiB)->Unit(benchmark::kMillisecond);
+BENCHMARK_CAPTURE(sharded, xl_8GiB_8_ranks_20GBps, kXl, 8 * kGiB, 8, 20e9)->Unit(benchmark::kMillisecond);
+BENCHMARK_CAPTURE(sharded, xl_8GiB_8_ranks_300GBps, kXl, 8 * kGiB, 8, 300e9)->Unit(benchmark::kMillisecond);
+BENCHMARK_CAPTURE(sharded, xl_8GiB_64_ranks_20GBps, kXl, 8 * kGiB, 64, 20e9)->Unit(benchmark::kMillisecond);
+BENCHMARK_CAPTURE(sharded, xl_8GiB_64_ranks_300GBps, kXl, 8 * kGiB, 64, 300e9)->Unit(benchmark::kMillisecond);
+BENCHMARK_CAPTURE(sharded, 7b_24GiB_8_ranks_20GBps, k7b, 24 * kGiB, 8, 20e9)->Unit(benchmark::kMillisecond);
+BENCHMARK_CAPTURE(sharded, 7b_24GiB_8_ranks_300GBps, k7b, 24 * kGiB, 8, 300e9)->Unit(benchmark::kMillisecond);
+BENCHMARK_CAPTURE(sharded, 7b_24GiB_64_ranks_20GBps, k7b, 24 * kGiB, 64, 20e9)->Unit(benchmark::kMillisecond);
+BENCHMARK_CAPTURE(sharded, 7b_24GiB_64_ranks_300GBps, k7b, 24 * kGiB, 64, 300e9)
+    ->Unit(benchmark::kMillisecond);
 BENCHMARK_CAPTURE(inference, 7b_8GiB, k7b, 8 * kGiB)->Unit(benchmark::kMillisecond);
 
 } // namespace

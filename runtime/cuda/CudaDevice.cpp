@@ -128,10 +128,8 @@ public:
     return guard;
   }
 
-  void copy(Lane lane, Direction direction, void *to, const void *from, Bytes size) override {
-    const cudaMemcpyKind kind =
-        direction == Direction::ToDevice ? cudaMemcpyHostToDevice : cudaMemcpyDeviceToHost;
-    check(cudaMemcpyAsync(to, from, size.count, kind, stream(lane)), "copying");
+  void copy(Lane lane, Direction, void *to, const void *from, Bytes size) override {
+    check(cudaMemcpyAsync(to, from, size.count, cudaMemcpyDefault, stream(lane)), "copying");
   }
 
   void enqueue(Lane lane, std::function<void()> task) override {

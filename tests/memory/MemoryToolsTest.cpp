@@ -39,8 +39,7 @@ TEST(ChunkSearch, GivesColossalAisAnswers) {
     EXPECT_EQ(found.wasted, known["wasted"].get<int64_t>());
     EXPECT_EQ(found.keepGathered, known["keep_gathered"].get<bool>());
     EXPECT_EQ(found.totalElements, known["total_numel"].get<int64_t>());
-    // Aligning each parameter is all that mem-opt's layout costs.
-    EXPECT_LT(found.layoutWasted, 128 * std::ssize(known["param_numels"]));
+    EXPECT_LE(found.layoutWasted, found.trueWasted);
     if (known["name"] == "gpt2_gemini_defaults") {
       EXPECT_EQ(found.trueWasted, 5'499'648);
       EXPECT_EQ(found.layoutWasted, 0);

@@ -37,8 +37,15 @@ void Builder::gradient(BufferId parameter, BufferId gradient) {
                        sizeOf(parameter).count / width);
 }
 
-Graph Builder::finish(const passes::UpdateOptions &options, std::optional<Bytes> chunkSize) {
-  passes::applyChunks(graph, passes::layOutChunks(graph, chunkSize), options, {});
+Graph Builder::finish(const passes::UpdateOptions &options, std::optional<Bytes> chunkSize,
+                      const Seat &seat) {
+  passes::ChunkLayout layout = passes::layOutChunks(graph, chunkSize);
+  if (seat.ranks > 0) {
+    layout = {{}, layout.ruleCount, layout.chunkSize, layout.chunks, seat.rank, seat.ranks};
+    for (const passes::Chunk &whole : layout.wholes)
+      layout.chunks.push_back(passes::shardOf(whole, seat.rank, seat.ranks, layout.chunkSize));
+  }
+  passes::applyChunks(graph, layout, options, seat.machine);
   return std::move(graph);
 }
 

@@ -16,6 +16,12 @@ struct Mention {
   ir::Access access;
 };
 
+/// Whose graph it is. With no ranks, the state is not sharded.
+struct Seat {
+  int rank = 0, ranks = 0;
+  solver::Machine machine;
+};
+
 class Builder {
 public:
   ir::BufferId buffer(Bytes size, ir::Role role, std::string name = "");
@@ -36,7 +42,8 @@ public:
   Bytes sizeOf(ir::BufferId buffer) const { return graph.buffers[buffer].size; }
 
   /// The chunked graph.
-  ir::Graph finish(const passes::UpdateOptions &options = {}, std::optional<Bytes> chunkSize = std::nullopt);
+  ir::Graph finish(const passes::UpdateOptions &options = {}, std::optional<Bytes> chunkSize = std::nullopt,
+                   const Seat &seat = {});
 
 private:
   ir::Graph graph;

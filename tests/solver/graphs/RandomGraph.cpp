@@ -25,7 +25,7 @@ public:
                  {recent(activations), {builder.buffer(someSize(), Role::Output), Access::Define}});
     if (options.trains)
       addBackwardPass();
-    return builder.finish(options.update, Bytes{int64_t{1024} << below(6)});
+    return builder.finish(options.update, Bytes{int64_t{1024} << below(6)}, options.seat);
   }
 
 private:

@@ -3,8 +3,7 @@
 /// draws, effects, workspaces, empty buffers, and frozen, reused and unused parameters.
 #pragma once
 
-#include "ir/Graph.h"
-#include "passes/Chunking.h"
+#include "tests/solver/graphs/Builder.h"
 
 namespace memopt::testing {
 
@@ -12,6 +11,7 @@ struct RandomGraphOptions {
   int forwardCalls = 30;
   bool trains = true;
   passes::UpdateOptions update;
+  Seat seat;
 };
 
 ir::Graph randomGraph(uint32_t seed, const RandomGraphOptions &options);

@@ -21,7 +21,7 @@ public:
   Model(const TransformerShape &shape, bool trains)
       : shape(shape), trains(trains), tokens(shape.batch * shape.length) {}
 
-  Graph build(const passes::UpdateOptions &options) {
+  Graph build(const passes::UpdateOptions &options, const Seat &seat) {
     const BufferId ids = builder.buffer({tokens * 8}, Role::Input);
     const BufferId table = weight(shape.vocabulary * shape.width);
     BufferId x = apply("embedding", bf16(shape.width), {table}, {ids}, 0, {ids});
@@ -36,7 +36,7 @@ public:
     builder.call("copy", kLaunch, {loss, {builder.buffer({4}, Role::Output), Access::Define}});
     if (trains)
       differentiate(loss);
-    return builder.finish(options);
+    return builder.finish(options, std::nullopt, seat);
   }
 
 private:
@@ -147,8 +147,9 @@ private:
 
 } // namespace
 
-Graph transformerTraining(const TransformerShape &shape, const passes::UpdateOptions &options) {
-  return Model(shape, true).build(options);
+Graph transformerTraining(const TransformerShape &shape, const passes::UpdateOptions &options,
+                          const Seat &seat) {
+  return Model(shape, true).build(options, seat);
 }
 
 Graph transformerInference(const TransformerShape &shape) { return Model(shape, false).build({}); }

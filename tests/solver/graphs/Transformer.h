@@ -2,8 +2,7 @@
 /// The step of a Llama-shaped model in bf16, with times from a roofline that resembles an H100's.
 #pragma once
 
-#include "ir/Graph.h"
-#include "passes/Chunking.h"
+#include "tests/solver/graphs/Builder.h"
 
 namespace memopt::testing {
 
@@ -17,7 +16,8 @@ inline constexpr TransformerShape kXl{48, 1600, 4272, 50257, 8, 1024};
 inline constexpr TransformerShape k3b{28, 3072, 6144, 128256, 4, 2048};
 inline constexpr TransformerShape k7b{32, 4096, 11008, 32000, 4, 4096};
 
-ir::Graph transformerTraining(const TransformerShape &shape, const passes::UpdateOptions &options);
+ir::Graph transformerTraining(const TransformerShape &shape, const passes::UpdateOptions &options,
+                              const Seat &seat = {});
 ir::Graph transformerInference(const TransformerShape &shape);
 
 } // namespace memopt::testing

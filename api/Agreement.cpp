@@ -1,0 +1,145 @@
+#include "api/Agreement.h"
+
+#include "runtime/Operators.h"
+#include "runtime/StateValues.h"
+#include "runtime/Tensors.h"
+#include "runtime/ranks/Ranks.h"
+
+#include <llvm/ADT/STLExtras.h>
+#include <llvm/ADT/StringExtras.h>
+#include <llvm/Support/xxhash.h>
+
+#include <set>
+#include <sstream>
+
+namespace memopt::api {
+namespace {
+
+/// Each line of `own` says what it is about before a colon. Rank 0's are the measure.
+void requireSameLines(Ranks &ranks, const char *topic, const std::string &own, const char *hint) {
+  if (llvm::is_splat(ranks.exchange(topic, std::to_string(llvm::xxHash64(own)))))
+    return;
+  const std::vector<std::string> texts = ranks.exchange(topic, own);
+  const auto odd = llvm::find_if(texts, [&](const std::string &text) { return text != texts.front(); });
+  llvm::StringRef expected = texts.front(), found = *odd, expectedLine, foundLine;
+  while (expectedLine == foundLine) {
+    std::tie(expectedLine, expected) = expected.split('\n');
+    std::tie(foundLine, found) = found.split('\n');
+  }
+  const auto show = [](llvm::StringRef line) {
+    return line.empty() ? "nothing more" : line.take_front(200).str();
+  };
+  throw Failure(c10::str("rank ", odd - texts.begin(), " disagrees with rank 0\nnote: it has ",
+                         show(foundLine), ", where rank 0 has ", show(expectedLine)),
+                hint);
+}
+
+uint64_t checksumOf(const runtime::StateTensor &tensor) {
+  const runtime::PlainDispatch plain;
+  const at::Tensor dense = runtime::denseSource(tensor);
+  const uint64_t checksum =
+      llvm::xxHash64({static_cast<const char *>(dense.const_data_ptr()), dense.nbytes()});
+  tensor.releaseSource(dense);
+  return checksum;
+}
+
+std::string describePlan(const passes::ChunkLayout &layout, const ir::Graph &planned) {
+  const std::vector<int32_t> updated = passes::updatedRules(planned);
+  std::ostringstream text;
+  for (const passes::Chunk &chunk : layout.wholes)
+    for (const passes::ChunkMember &member : chunk.members)
+      text << member.name << " at " << member.offset.count << " in " << chunk.name
+           << (chunk.replicated ? ", not sharded" : "")
+           << (std::ranges::binary_search(updated, member.rule) ? ", with a gradient\n"
+                                                                : ", with no gradient\n");
+  return text.str();
+}
+
+} // namespace
+
+void together(Ranks *ranks, const char *topic, llvm::function_ref<void()> work) {
+  if (!ranks)
+    return work();
+  std::string outcome; // Empty, or the smallest budget if that is the fault, a colon and the message.
+  try {
+    work();
+  } catch (const BudgetError &error) {
+    outcome = c10::str(error.minimumBytes, ":", error.what());
+  } catch (const NotReplayable &obstacle) {
+    outcome = ":the model cannot be sharded, because it has no fixed plan: " +
+              llvm::StringRef(obstacle.what()).split('\n').first.str() +
+              "\nhint: train it in one process, where it runs in paged mode";
+  } catch (const std::exception &error) {
+    outcome = ":" + runtime::causeOf(error);
+  }
+  const std::vector<std::string> outcomes = ranks->exchange(topic, outcome);
+  const auto failed = llvm::find_if(outcomes, [](const std::string &text) { return !text.empty(); });
+  if (failed == outcomes.end())
+    return;
+  const auto [minimum, cause] = llvm::StringRef(*failed).split(':');
+  const std::string message =
+      (llvm::is_splat(outcomes) ? "" : c10::str("on rank ", failed - outcomes.begin(), ", ")) + cause.str();
+  if (!minimum.empty())
+    throw BudgetError(message, std::stoll(minimum.str()));
+  throw Failure(message);
+}
+
+void requireSameModel(const runtime::Store &store, const Compiler &planner, const Options &options) {
+  std::ostringstream shapes, values;
+  shapes << "inference " << options.infer << ", optimizer " << static_cast<int>(options.optimizer)
+         << ", accumulation " << options.accumulate << ", clipping " << options.clip << "\nprecision "
+         << static_cast<int>(options.amp) << ", fp32 reduction " << options.reduceInFp32 << ", loss scale "
+         << options.lossScale << ", learning rate " << options.learningRate << '\n';
+  for (const frontend::ModelTensor &known : planner.tensors()) {
+    const runtime::StateTensor &tensor = store.tensor(known.state.role, known.state.name);
+    shapes << (tensor.format ? "trained " : "fixed ") << tensor.name << ' ' << tensor.originalType
+           << c10::IntArrayRef(tensor.view.sizes.data(), tensor.view.sizes.size()) << '\n';
+    if (tensor.role == ir::Role::Parameter && store.ranks()->size() > 1 && !store.ranks()->isSimulated())
+      values << tensor.name << " with the checksum " << std::hex << checksumOf(tensor) << '\n';
+  }
+  requireSameLines(*store.ranks(), "comparing models", shapes.str(),
+                   "give every rank the same model and the same options");
+  requireSameLines(*store.ranks(), "comparing weights", values.str(),
+                   "load the same weights on every rank, or seed all ranks alike before building the model");
+}
+
+Compiled compileTogether(const runtime::Store &store, int leader, StepKind kind,
+                         llvm::function_ref<Compiled(const StepKind &, bool afresh)> compile) {
+  Ranks &ranks = *store.ranks();
+  const char *const topic = "planning";
+  std::optional<Compiled> compiled;
+  std::string message;
+  together(&ranks, topic, [&] {
+    if (ranks.rank() != leader)
+      return;
+    compiled = compile(kind, false);
+    for (int32_t tag : passes::collectiveOrder(compiled->planned))
+      message += std::to_string(tag) + " ";
+  });
+  std::istringstream tags(ranks.exchange(topic, message)[leader]);
+  kind.constraints.collectiveOrder.emplace(std::istream_iterator<int32_t>(tags),
+                                           std::istream_iterator<int32_t>());
+  together(&ranks, topic, [&] {
+    if (!compiled)
+      compiled = compile(kind, false);
+    if (passes::collectiveOrder(compiled->planned) != kind.constraints.collectiveOrder)
+      compiled = compile(kind, true);
+  });
+  requireSameLines(ranks, topic, describePlan(store.layout(), compiled->planned),
+                   "run the same model in the same mode on every rank");
+  return std::move(*compiled);
+}
+
+void shareBuffers(runtime::Store &store, const ir::Graph &trainingPlan, bool evaluates) {
+  std::set<std::string> changed;
+  for (const ir::Node &node : trainingPlan.nodes)
+    for (const ir::Operand &operand : node.operands)
+      if (const ir::Buffer &buffer = trainingPlan.buffers[operand.buffer];
+          buffer.role == ir::Role::ModuleBuffer && operand.changes() &&
+          (evaluates || (operand.access != ir::Access::Effect && ir::isFloating(operand.dtype))))
+        changed.insert(buffer.name);
+  for (const std::string &name : changed)
+    store.access(ir::Role::ModuleBuffer, name, /*writes=*/false, [](std::byte *) {});
+}
+
+} // namespace memopt::api

@@ -1,0 +1,129 @@
+#include "runtime/ranks/Join.h"
+
+#include "runtime/Tensors.h"
+#include "support/Failure.h"
+
+// LibTorch has Gloo built in, and only lacks its headers.
+#if __has_include(<gloo/context.h>)
+#define USE_C10D_GLOO
+#endif
+
+#include <llvm/ADT/StringExtras.h>
+#include <torch/csrc/distributed/c10d/FileStore.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+namespace memopt::runtime {
+namespace {
+
+using Store = c10::intrusive_ptr<c10d::Store>;
+using Timeout = std::chrono::milliseconds;
+
+std::string variable(const char *name, const char *otherwise = nullptr) {
+  const char *value = std::getenv(name);
+  if (!value && !otherwise)
+    throw Failure(std::string("the environment variable ") + name + " is not set",
+                  "start the ranks with torchrun, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT");
+  return value ? value : otherwise;
+}
+
+int number(const char *name, int lowest, int highest, const char *otherwise = nullptr) {
+  const std::string text = variable(name, otherwise);
+  int value = 0;
+  if (llvm::StringRef(text).trim().getAsInteger(10, value) || value < lowest || value > highest)
+    throw Failure(c10::str(name, " is \"", text.substr(0, 40), "\""),
+                  c10::str("set it to a whole number from ", lowest, " to ", highest));
+  return value;
+}
+
+Store openStore(const std::string &folder, int rank, int size, Timeout timeout) {
+  if (!folder.empty())
+    return c10::make_intrusive<c10d::FileStore>(folder + "/store", /*numWorkers=*/-1);
+  c10d::TCPStoreOptions options;
+  options.port = static_cast<uint16_t>(number("MASTER_PORT", 1, UINT16_MAX));
+  options.isServer = rank == 0 && variable("TORCHELASTIC_USE_AGENT_STORE", "") != "True";
+  options.numWorkers = size;
+  options.waitWorkers = false;
+  options.multiTenant = true;
+  options.timeout = timeout;
+  return c10::make_intrusive<c10d::TCPStore>(variable("MASTER_ADDR"), options);
+}
+
+/// A transport would only say that it timed out.
+void awaitAll(c10d::Store &store, int rank, int size, Timeout timeout) {
+  const auto keyOf = [](int other) { return "joined" + std::to_string(other); };
+  store.set(keyOf(rank), "1");
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  for (int other = 0; other < size; ++other)
+    while (!store.check({keyOf(other)})) {
+      if (std::chrono::steady_clock::now() > deadline)
+        throw Failure(c10::str("rank ", other, " did not join within ", timeout.count() / 1000, " s"),
+                      "check that it started, with the same WORLD_SIZE, MASTER_ADDR and MASTER_PORT");
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+}
+
+c10::intrusive_ptr<c10d::Backend> joinGloo([[maybe_unused]] const Store &store, [[maybe_unused]] int rank,
+                                           [[maybe_unused]] int size, [[maybe_unused]] bool onLoopback,
+                                           [[maybe_unused]] Timeout timeout) {
+#ifdef USE_C10D_GLOO
+  using Gloo = c10d::ProcessGroupGloo;
+  const auto options = Gloo::Options::create(timeout);
+  const std::string interface = llvm::StringRef(variable("GLOO_SOCKET_IFNAME", "")).split(',').first.str();
+  options->devices = {onLoopback           ? Gloo::createDeviceForHostname("127.0.0.1")
+                      : !interface.empty() ? Gloo::createDeviceForInterface(interface)
+                                           : Gloo::createDefaultDevice()};
+  return c10::make_intrusive<Gloo>(c10::make_intrusive<c10d::PrefixStore>("gloo", store), rank, size,
+                                   options);
+#else
+  throw Failure("this build of mem-opt cannot start ranks, because it was made without Gloo's headers",
+                "install libgloo-dev and build again, or pass a process group through the API");
+#endif
+}
+
+} // namespace
+
+std::shared_ptr<Ranks> ranksOf(const c10::intrusive_ptr<c10d::ProcessGroup> &group) {
+  if (!group)
+    throw Failure("the process group is null", "pass a group that this process belongs to");
+  c10::intrusive_ptr<c10d::Backend> onHost, onGpu;
+  for (const c10::Device &device : group->getDeviceTypes())
+    if (device.is_cpu() || device.is_cuda())
+      (device.is_cpu() ? onHost : onGpu) = group->getBackend(device.type());
+  if (onGpu && onGpu->getBackendName() == "gloo")
+    onGpu.reset();
+  if (!onHost && !onGpu)
+    throw Failure("the process group has no backend that mem-opt can use", "create it with nccl or gloo");
+  return std::make_shared<Ranks>(group->getRank(), group->getSize(), onHost, onGpu, group->getStore());
+}
+
+std::shared_ptr<Ranks> joinRanks([[maybe_unused]] bool withCuda, Timeout timeout) try {
+  constexpr int kMostRanks = 1 << 16;
+  const int size = number("WORLD_SIZE", 1, kMostRanks), rank = number("RANK", 0, size - 1);
+  const std::string folder = variable("MEMOPT_RANK_FOLDER", "");
+  // A launcher's store outlives a restart of its ranks, and a process may join more than once.
+  static std::atomic<int> joins = 0;
+  const Store store = c10::make_intrusive<c10d::PrefixStore>(
+      c10::str("memopt/", variable("TORCHELASTIC_RESTART_COUNT", "0"), "/", joins++),
+      openStore(folder, rank, size, timeout));
+  store->setTimeout(timeout);
+  awaitAll(*store, rank, size, timeout);
+  const c10::intrusive_ptr<c10d::Backend> onHost = joinGloo(store, rank, size, !folder.empty(), timeout);
+  c10::intrusive_ptr<c10d::Backend> onGpu;
+#ifdef MEMOPT_WITH_CUDA
+  if (withCuda)
+    onGpu = joinNccl(c10::make_intrusive<c10d::PrefixStore>("nccl", store), rank, size,
+                     number("LOCAL_RANK", 0, kMostRanks, "0"), timeout);
+#endif
+  return std::make_shared<Ranks>(rank, size, onHost, onGpu, store);
+} catch (const Failure &) {
+  throw;
+} catch (const std::exception &error) {
+  throw Failure("could not meet the other ranks\nnote: " +
+                    llvm::StringRef(causeOf(error)).split('\n').first.take_front(300).str(),
+                "check MASTER_ADDR and MASTER_PORT, and that rank 0 is running");
+}
+
+} // namespace memopt::runtime

@@ -1,0 +1,38 @@
+/// \file
+/// Finds out which rank made a collective fail. A transport only knows that a connection broke or timed out.
+#pragma once
+
+#include <c10/util/intrusive_ptr.h>
+
+#include <atomic>
+#include <optional>
+#include <string>
+#include <thread>
+
+namespace c10d {
+class Store;
+} // namespace c10d
+
+namespace memopt::runtime {
+
+/// Each rank has a thread that answers, through the group's store, whatever the rank itself is doing.
+class RollCall {
+public:
+  RollCall(const c10::intrusive_ptr<c10d::Store> &shared, int rank, int size);
+  ~RollCall();
+
+  void countCollective() { ++collectives; }
+
+  /// Takes a few seconds. Names the ranks that do not answer or else the one that lags, if there is one.
+  std::optional<std::string> findCulprit();
+
+private:
+  void answer();
+
+  c10::intrusive_ptr<c10d::Store> store;
+  int rank, size;
+  std::atomic<int64_t> collectives = 0;
+  std::jthread listener;
+};
+
+} // namespace memopt::runtime

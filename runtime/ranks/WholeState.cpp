@@ -1,0 +1,94 @@
+#include "runtime/ranks/WholeState.h"
+
+#include <cstring>
+
+namespace memopt::runtime {
+namespace {
+
+using passes::Chunk;
+using passes::ChunkMember;
+using passes::Piece;
+
+/// Bytes that lie in one of this rank's buffers and in the whole one.
+struct Overlap {
+  Bytes inOwn, inWhole, size;
+};
+using Overlaps = std::map<std::string, std::vector<Overlap>>;
+
+void addOverlaps(const Piece &own, int64_t ownStart, const Piece &whole, ElementSizes sizes,
+                 std::vector<Overlap> &overlaps) {
+  const int64_t ownFirst = ownStart + own.first, first = std::max(ownFirst, whole.first);
+  const int64_t count = std::min(ownFirst + own.count, whole.first + whole.count) - first;
+  for (const auto &[array, size] : {std::pair{&Piece::firstMoment, sizes.moment},
+                                    {&Piece::secondMoment, sizes.moment},
+                                    {&Piece::master, sizes.master}})
+    if (count * size > 0)
+      overlaps.push_back({own.*array + Bytes{(first - ownFirst) * size},
+                          whole.*array + Bytes{(first - whole.first) * size}, Bytes{count * size}});
+}
+
+Overlaps overlapsOfState(const Chunk &own, const Chunk &whole, int32_t slice) {
+  const ElementSizes sizes = elementSizes(*whole.format);
+  Overlaps overlaps;
+  for (const ChunkMember &part : own.members) {
+    const ChunkMember &member = *std::ranges::find(whole.members, part.name, &ChunkMember::name);
+    for (const Piece &wholePiece : member.pieces)
+      for (const Piece &piece : part.pieces)
+        if (wholePiece.slice == slice)
+          addOverlaps(piece, part.start.count / sizes.weight, wholePiece, sizes,
+                      overlaps[own.sliceName(piece.slice)]);
+  }
+  std::erase_if(overlaps, [](const auto &entry) { return entry.second.empty(); });
+  return overlaps;
+}
+
+void access(Ranks &ranks, const Overlaps &overlaps, Bytes size, bool contributes, bool writes, AccessOwn own,
+            UseData use) {
+  std::vector<std::byte> whole(roundUp(size.count, 8));
+  const auto copy = [&](bool back) {
+    for (const auto &entry : overlaps)
+      own(entry.first, back, [&](std::byte *data) {
+        for (const Overlap &overlap : entry.second) {
+          std::byte *inOwn = data + overlap.inOwn.count, *inWhole = whole.data() + overlap.inWhole.count;
+          std::memcpy(back ? inOwn : inWhole, back ? inWhole : inOwn, overlap.size.count);
+        }
+      });
+  };
+  if (contributes)
+    copy(false);
+  if (!whole.empty())
+    ranks.merge(whole.data(), {std::ssize(whole)});
+  use(whole.data());
+  if (writes)
+    copy(true);
+}
+
+} // namespace
+
+void accessWholeChunk(Ranks &ranks, const passes::ChunkLayout &layout, const std::string &name, bool writes,
+                      AccessOwn own, UseData use) {
+  const llvm::StringRef chunkName = llvm::StringRef(name).split('.').first;
+  const auto whole = std::ranges::find(layout.wholes, chunkName, &Chunk::name);
+  const Chunk &shard = layout.chunks.at(whole - layout.wholes.begin());
+  const bool contributes = !shard.replicated || layout.rank == 0;
+  if (name == whole->name) {
+    const Overlap overlap{{}, shard.replicated ? Bytes{} : shard.size * layout.rank, shard.size};
+    return access(ranks, {{name, {overlap}}}, shard.size * (shard.replicated ? 1 : layout.ranks), contributes,
+                  writes, own, use);
+  }
+  int32_t slice = 0;
+  while (whole->sliceName(slice) != name)
+    ++slice;
+  access(ranks, overlapsOfState(shard, *whole, slice), whole->slices.at(slice), contributes, writes, own,
+         use);
+}
+
+void takeFromRank0(Ranks &ranks, std::byte *data, Bytes size) {
+  if (size == Bytes{})
+    return;
+  if (ranks.rank() != 0)
+    std::memset(data, 0, size.count);
+  ranks.merge(data, size);
+}
+
+} // namespace memopt::runtime
