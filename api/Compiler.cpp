@@ -1,16 +1,19 @@
 #include "api/Compiler.h"
 
+#include "api/Rewriter.h"
 #include "api/Settings.h"
 #include "api/StoredPlan.h"
-#include "ir/Verifier.h"
-#include "passes/Passes.h"
 #include "runtime/Calibration.h"
 #include "runtime/HostMemory.h"
 #include "runtime/Tensors.h"
 #include "runtime/paged/PagedState.h"
+#include "runtime/ranks/Collective.h"
 #include "support/Failure.h"
 
 #include <llvm/ADT/DenseMap.h>
+
+#include <future>
+#include <set>
 
 namespace memopt::api {
 namespace {
@@ -29,6 +32,9 @@ std::string asFlag(Bytes size) {
 
 /// A model that is captured for ever new shapes or scalars must not collect their profiles for ever.
 constexpr int64_t kCapturesPerProfiler = 32;
+
+/// The simulator does not see what launching more kernels costs.
+constexpr double kGainForMoreTiles = 0.01;
 
 void clearScalars(std::vector<ir::Argument> &arguments) {
   using Kind = ir::Argument::Kind;
@@ -72,6 +78,8 @@ Compiler::Compiler(std::unique_ptr<frontend::Source> source, const Options &opti
   store.resizeArena(limit);
   if (options.machineFile.empty())
     machine = runtime::calibrate(device, store.arena(), limit);
+  if (options.machineFile.empty() && store.ranks())
+    runtime::calibrateInterconnect(*store.ranks(), device, store.arena(), limit, machine);
   profiler.emplace(device, machine);
   for (frontend::ModelTensor &tensor : state) {
     store.add(tensor.state);
@@ -81,19 +89,24 @@ Compiler::Compiler(std::unique_ptr<frontend::Source> source, const Options &opti
 
 Compiled Compiler::compile(const Inputs &inputs, const StepKind &kind) {
   const Clock::time_point start = Clock::now();
-  frontend::Captured captured = captureLogical(inputs, kind);
-  const Seconds captureTime = Clock::now() - start;
-  Compiled compiled = planCaptured(std::move(captured), kind);
-  compiled.captureTime = captureTime;
+  const std::shared_ptr<void> active = store.device().activate();
+  frontend::Captured captured = captureStep(inputs, kind);
+  Rewriter rewriter(captured, {*profiler, store, options, machine, kind});
+  Compiled compiled = planCaptured(captured, rewriter, kind);
+  compiled.captureTime = Clock::now() - start - compiled.planTime;
   return compiled;
 }
 
 Compiled Compiler::refresh(const Compiled &old, const Inputs &inputs, const StepKind &kind) {
-  frontend::Captured captured = captureLogical(inputs, kind);
-  if (fingerprint(withoutScalars(captured.graph)) != fingerprint(withoutScalars(old.captured.graph)))
-    return planCaptured(std::move(captured), kind);
+  const std::shared_ptr<void> active = store.device().activate();
+  frontend::Captured captured = captureStep(inputs, kind);
+  Rewriter rewriter(captured, {*profiler, store, options, machine, kind});
+  const ir::Graph &graph = rewriter.variant(old.tiles).graph;
+  if (fingerprint(withoutScalars(graph)) != fingerprint(withoutScalars(old.captured.graph)))
+    return planCaptured(captured, rewriter, kind);
   Compiled patched = old;
   patched.captured = std::move(captured);
+  patched.captured.graph = graph;
   llvm::DenseMap<ir::NodeId, const ir::Node *> calls;
   for (const ir::Node &node : patched.captured.graph.nodes)
     calls[node.id] = &node;
@@ -103,20 +116,61 @@ Compiled Compiler::refresh(const Compiled &old, const Inputs &inputs, const Step
   return patched;
 }
 
-Compiled Compiler::planCaptured(frontend::Captured captured, const StepKind &kind) {
-  const Clock::time_point start = Clock::now();
-  Compiled compiled{std::move(captured)};
-  compiled.footprint = passes::footprint(compiled.captured.graph);
-  if (compiled.footprint.minimum > planningBudget)
-    refuseBudget(compiled.footprint);
-  compiled.request = requestFor(compiled, kind);
-  compiled.wasStored = isFirst && !options.plan.empty() && restore(compiled);
-  if (!compiled.wasStored)
-    compiled.planned = solve(compiled);
-  compiled.summary = passes::summarize(compiled.planned, compiled.request);
+Compiled Compiler::planCaptured(const frontend::Captured &captured, Rewriter &rewriter,
+                                const StepKind &kind) {
+  passes::Footprint footprint = rewriter.smallest().footprint;
+  footprint.resident = rewriter.variant(1).footprint.resident;
+  if (footprint.minimum > planningBudget)
+    refuseBudget(footprint);
+  const auto unplanned = [&](const Variant &variant) {
+    Compiled compiled{.captured = captured, .footprint = footprint, .tiles = variant.tiles};
+    compiled.captured.graph = variant.graph;
+    compiled.request = requestFor(compiled, kind);
+    return compiled;
+  };
+
+  Compiled compiled;
+  Clock::time_point start;
+  if (isFirst && !options.plan.empty()) {
+    compiled = unplanned(rewriter.variant(tilesOfPlan(options.plan)));
+    start = Clock::now();
+    compiled.wasStored = restore(compiled);
+  }
+  if (!compiled.wasStored) {
+    std::vector<Compiled> candidates;
+    for (const Variant *variant : rewriter.candidates(planningBudget))
+      candidates.push_back(unplanned(*variant));
+    start = Clock::now();
+    compiled = fastest(std::move(candidates), kind);
+  }
   compiled.planTime = Clock::now() - start;
-  isFirst = false;
+  if (std::exchange(isFirst, false))
+    for (int tiles : std::set{1, rewriter.smallest().tiles})
+      if (tiles != compiled.tiles)
+        compiled.alternatives.push_back(rewriter.variant(tiles).graph);
   return compiled;
+}
+
+/// Plans the candidates side by side. If none has a plan, fails as the last does.
+Compiled Compiler::fastest(std::vector<Compiled> candidates, const StepKind &kind) const {
+  std::vector<std::future<void>> solved;
+  for (Compiled &candidate : candidates)
+    solved.push_back(std::async(solved.empty() ? std::launch::deferred : std::launch::async, [&] {
+      candidate.planned = solve(candidate, kind);
+      candidate.summary = passes::summarize(candidate.planned, candidate.request);
+    }));
+  Compiled *best = nullptr;
+  for (size_t index = 0; index < candidates.size(); ++index) {
+    try {
+      solved[index].get();
+      if (!best || candidates[index].summary.time < best->summary.time * (1 - kGainForMoreTiles))
+        best = &candidates[index];
+    } catch (const Failure &) {
+      if (!best && index + 1 == candidates.size())
+        throw;
+    }
+  }
+  return std::move(*best);
 }
 
 frontend::Captured Compiler::capture(const Inputs &inputs, const frontend::StepOptions &how) {
@@ -133,27 +187,16 @@ frontend::Captured Compiler::capture(const Inputs &inputs, const frontend::StepO
   }
 }
 
-frontend::Captured Compiler::captureLogical(const Inputs &inputs, const StepKind &kind) {
+frontend::Captured Compiler::captureStep(const Inputs &inputs, const StepKind &kind) {
   if (++captures % kCapturesPerProfiler == 0)
     profiler.emplace(store.device(), machine);
   Bytes held;
   for (const ir::Buffer &resident : store.residents())
     held = std::max(held, *resident.resident + aligned(resident.size));
   profiler->setScratch(store.arena() + held.count, store.arenaSize() - held);
-  const std::shared_ptr<void> active = store.device().activate();
   frontend::Captured captured = capture(inputs, kind.how);
-
-  ir::Graph &graph = captured.graph;
   if (isFirst)
-    store.setLayout(passes::layOutChunks(graph));
-  passes::eliminateDeadCode(graph);
-  for (runtime::StateTensor &constant : std::exchange(captured.constants, {}))
-    if (llvm::any_of(graph.buffers, [&](const ir::Buffer &buffer) { return buffer.name == constant.name; }))
-      store.add(std::move(constant));
-  passes::applyChunks(graph, store.layout(), kind.update, machine);
-  if (llvm::Error error = ir::verify(graph, ir::Stage::Logical, "capture"))
-    throw Failure("the captured step is inconsistent: " + llvm::toString(std::move(error)),
-                  "this is a fault in mem-opt; please report it");
+    store.setLayout(passes::layOutChunks(captured.graph));
   return captured;
 }
 
@@ -176,8 +219,9 @@ std::optional<Bytes> Compiler::prepareForPaging() {
   isFirst = false;
   if (!hostRoom)
     return std::nullopt;
-  const Bytes needed = store.hostBytesBeside({}) + kHostOverhead +
-                       runtime::PagedState::gradientBytes(store.layout(), options.accumulate > 1);
+  const Bytes needed =
+      store.hostBytesBeside({}) + kHostOverhead +
+      runtime::PagedState::gradientBytes(store.layout(), options.accumulate > 1 || options.ownLoop);
   if (needed > *hostRoom)
     refuseHost(needed - *hostRoom);
   return *hostRoom - needed;
@@ -215,7 +259,7 @@ passes::PlanRequest Compiler::requestFor(const Compiled &compiled, const StepKin
 bool Compiler::restore(Compiled &compiled) const {
   try {
     compiled.planned = restorePlan(options.plan, compiled.captured.graph, options);
-    const passes::Summary summary = passes::summarize(compiled.planned, compiled.request);
+    const passes::Summary &summary = compiled.summary = passes::summarize(compiled.planned, compiled.request);
     if (summary.arena > planningBudget || summary.host > compiled.request.hostBudget.value_or(summary.host))
       throw Failure("the stored plan needs more memory than this machine has free");
     return true;
@@ -225,9 +269,9 @@ bool Compiler::restore(Compiled &compiled) const {
   }
 }
 
-ir::Graph Compiler::solve(Compiled &compiled) const {
+ir::Graph Compiler::solve(const Compiled &compiled, const StepKind &kind) const {
   const ir::Graph &logical = compiled.captured.graph;
-  if (!isFirst) {
+  if (!isFirst && !kind.ownResidents) {
     passes::PlanRequest beside = compiled.request;
     beside.residents = store.residents();
     llvm::Expected<ir::Graph> planned = passes::plan(logical, beside);
@@ -261,6 +305,24 @@ void Compiler::refuseBudget(const passes::Footprint &footprint) const {
                         "\nhint: raise --budget to at least " + asFlag(footprint.minimum) +
                         (forWeights ? "" : ", or use a smaller batch"),
                     footprint.minimum.count);
+}
+
+std::vector<passes::SweepPoint> sweep(const Compiled &compiled, llvm::ArrayRef<Bytes> budgets) {
+  std::vector<passes::SweepPoint> all = passes::sweep(compiled.captured.graph, compiled.request, budgets);
+  for (const ir::Graph &graph : compiled.alternatives)
+    llvm::append_range(all, passes::sweep(graph, compiled.request, budgets));
+  std::ranges::stable_sort(all, {}, &passes::SweepPoint::budget);
+  std::vector<passes::SweepPoint> best;
+  for (passes::SweepPoint &point : all) {
+    if (!best.empty())
+      point.time = std::min(point.time, best.back().time);
+    if (best.empty() || best.back().budget < point.budget)
+      best.push_back(point);
+    best.back().time = point.time;
+    if (point.bound.time < best.back().bound.time)
+      best.back().bound = point.bound;
+  }
+  return best;
 }
 
 } // namespace memopt::api

@@ -1,5 +1,5 @@
 /// \file
-/// From a model and a batch to a verified plan: capture, clean up, chunk, solve. Throws `Failure`, or
+/// From a model and a batch to a verified plan: capture, rewrite, chunk, solve. Throws `Failure`, or
 /// `BudgetError` where the device budget is at fault.
 #pragma once
 
@@ -7,6 +7,8 @@
 #include "frontend/Capture.h"
 
 namespace memopt::api {
+
+class Rewriter;
 
 struct Compiled {
   frontend::Captured captured; ///< Its graph is the chunked logical graph.
@@ -16,7 +18,13 @@ struct Compiled {
   passes::Summary summary;
   bool wasStored = false;
   Seconds captureTime{0}, planTime{0};
+  int tiles = 1;
+  /// Of the first plan: the untiled and the most finely tiled graph, unless it is one of them.
+  std::vector<ir::Graph> alternatives;
 };
+
+/// As `passes::sweep`, with the better of the plan's graph and its alternatives at each budget.
+std::vector<passes::SweepPoint> sweep(const Compiled &compiled, llvm::ArrayRef<Bytes> budgets);
 
 class Compiler {
 public:
@@ -44,11 +52,13 @@ public:
 
 private:
   frontend::Captured capture(const Inputs &inputs, const frontend::StepOptions &how);
-  frontend::Captured captureLogical(const Inputs &inputs, const StepKind &kind);
+  /// The device must be active.
+  frontend::Captured captureStep(const Inputs &inputs, const StepKind &kind);
   passes::PlanRequest requestFor(const Compiled &compiled, const StepKind &kind);
   bool restore(Compiled &compiled) const;
-  ir::Graph solve(Compiled &compiled) const;
-  Compiled planCaptured(frontend::Captured captured, const StepKind &kind);
+  ir::Graph solve(const Compiled &compiled, const StepKind &kind) const;
+  Compiled fastest(std::vector<Compiled> candidates, const StepKind &kind) const;
+  Compiled planCaptured(const frontend::Captured &captured, Rewriter &rewriter, const StepKind &kind);
   void measureHostRoom();
   [[noreturn]] void refuseHost(Bytes shortfall) const;
 

@@ -119,11 +119,12 @@ std::string fingerprint(ir::Graph logical) {
   return checksum(ir::print(logical));
 }
 
-std::string storePlan(const ir::Graph &logical, const ir::Graph &planned, const Options &options) {
+std::string storePlan(const ir::Graph &logical, const ir::Graph &planned, const Options &options, int tiles) {
   const std::string body = ir::print(planned);
   const Json header{{"version", kFormatVersion},
                     {"torch", TORCH_VERSION},
                     {"graph", fingerprint(logical)},
+                    {"tiles", tiles},
                     {"checksum", checksum(body)},
                     {"planning", solverOptions(options)},
                     {"amp", options.amp},
@@ -133,6 +134,14 @@ std::string storePlan(const ir::Graph &logical, const ir::Graph &planned, const 
                     {"mode", options.mode},
                     {"optimizer", optimizerOptions(options)}};
   return header.dump() + "\n" + body;
+}
+
+int tilesOfPlan(const std::string &text) {
+  try {
+    return readHeader(text, [](const Json &header) { return header.value("tiles", 1); });
+  } catch (const Failure &) {
+    return 1; // `restorePlan` says what is wrong.
+  }
 }
 
 Options optionsOfPlan(const std::string &text) {

@@ -11,7 +11,11 @@ namespace memopt::api {
 std::string fingerprint(ir::Graph logical);
 
 /// `options` has its budget, device and precision resolved.
-std::string storePlan(const ir::Graph &logical, const ir::Graph &planned, const Options &options);
+std::string storePlan(const ir::Graph &logical, const ir::Graph &planned, const Options &options,
+                      int tiles = 1);
+
+/// The tile count that the plan's logical graph was made with, or 1 if `text` does not say.
+int tilesOfPlan(const std::string &text);
 
 /// Throws `Failure` if `text` is not a stored plan of a version that this build reads.
 Options optionsOfPlan(const std::string &text);

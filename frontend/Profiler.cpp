@@ -1,6 +1,7 @@
 #include "frontend/Profiler.h"
 
 #include "frontend/ValueDependence.h"
+#include "passes/Axes.h"
 #include "runtime/AllocatorHook.h"
 #include "runtime/HostMemory.h"
 #include "runtime/Tensors.h"
@@ -66,7 +67,8 @@ bool isSameResult(const ProfiledResult &a, const ProfiledResult &b) {
 
 } // namespace
 
-/// Serves a kernel's allocations from the scratch range, then from the host, and logs them.
+/// Serves a kernel's allocations from the scratch range, then from the host, and logs them. Host memory is
+/// slow, so where values do not matter, large tensors that do not fit side by side overlap instead.
 class Profiler::Observer final : public runtime::AllocationScope {
 public:
   struct Request {
@@ -74,14 +76,30 @@ public:
     Bytes size;
     bool live = true;
     runtime::Memory onHost;
+    bool overlaps = false;
   };
 
-  explicit Observer(Profiler &profiler) : AllocationScope(profiler.where()), profiler(profiler) {}
+  Observer(Profiler &profiler, const ir::Node &call)
+      : AllocationScope(profiler.where()), profiler(profiler),
+        mayOverlap(passes::toleratesAnyValues(call) || call.op == "fused.run") {}
 
-  void *allocate(Bytes size) override {
+  void *allocate(Bytes size) override { return allocate(size, /*holdsIndices=*/false); }
+
+  void *allocate(Bytes size, bool holdsIndices) {
     const Bytes offset = ranges.take(size);
     Request request{profiler.scratch + offset.count, size};
-    if (offset + size > profiler.scratchSize) {
+    const bool expendable = mayOverlap && !holdsIndices && size > kCheckedOnHost;
+    // Each starts somewhere else, because requests are told apart by their addresses.
+    const Bytes atTop{(profiler.scratchSize - size).count / kAlignment.count * kAlignment.count -
+                      kAlignment.count * static_cast<int64_t>(requests.size() % 1024)};
+    if (offset + size <= profiler.scratchSize) {
+      if (!expendable)
+        keptEnd = std::max(keptEnd, offset + size);
+    } else if (expendable && atTop >= keptEnd && !liveRequestAt(profiler.scratch + atTop.count)) {
+      ranges.give(offset);
+      request.address = profiler.scratch + atTop.count;
+      request.overlaps = true;
+    } else {
       ranges.give(offset);
       if (size > runtime::availableHostMemory())
         throw Failure("one operator needs a tensor of " + toString(size) +
@@ -101,7 +119,7 @@ public:
       return false;
     Request &request = requests[*index];
     request.live = false;
-    if (!request.onHost)
+    if (!request.onHost && !request.overlaps)
       ranges.give({request.address - profiler.scratch});
     log.push_back(*index);
     return true;
@@ -136,6 +154,12 @@ public:
   std::vector<at::Tensor> makeOperands(const ir::Node &call) {
     std::vector<at::Tensor> tensors;
     std::map<ir::BufferId, c10::Storage> storages;
+    // What nothing may overlap comes first, and so lies lowest.
+    for (const ir::Operand &operand : call.operands)
+      if (mayOverlap && !storages.contains(operand.buffer) &&
+          (!ir::isFloating(operand.dtype) ||
+           Bytes{ir::elementCount(operand) * ir::elementSize(operand.dtype)} <= kCheckedOnHost))
+        storages[operand.buffer] = cover(call, operand.buffer);
     for (const ir::Operand &operand : call.operands) {
       if (!storages.contains(operand.buffer))
         storages[operand.buffer] = cover(call, operand.buffer);
@@ -225,7 +249,7 @@ private:
     }
     if (end == Bytes{})
       return runtime::borrowStorage(nullptr, {}, profiler.where());
-    auto *memory = static_cast<std::byte *>(allocate(end - start));
+    auto *memory = static_cast<std::byte *>(allocate(end - start, !ir::isFloating(dtype)));
     const int64_t count = (end - start).count / ir::elementSize(dtype);
     contents[buffer] =
         runtime::tensorAt(memory, ir::flatView(0, ir::Access::Write, dtype, count), profiler.where());
@@ -235,6 +259,8 @@ private:
   }
 
   Profiler &profiler;
+  bool mayOverlap;
+  Bytes keptEnd; ///< Nothing overlaps the scratch range below this.
   runtime::FirstFit ranges;
   bool operandsOverflowed = false;
   std::vector<size_t> log; ///< Each request's index, when it is made and again when it is released.
@@ -263,7 +289,7 @@ Profile Profiler::run(const ir::Graph &graph, const ir::Node &call) {
   const runtime::Operator op(call.op);
   const at::Tensor generatorState = runtime::randomState(where());
   const auto restore = llvm::make_scope_exit([&] { runtime::setRandomState(where(), generatorState); });
-  Observer observer(*this);
+  Observer observer(*this, call);
   // Host memory must not be unpinned under a running kernel, even when one has thrown.
   const auto drain = llvm::make_scope_exit([this] { device.drain(); });
 

@@ -4,7 +4,10 @@
 #include "ir/Verifier.h"
 #include "passes/ChunkPreconditions.h"
 #include "passes/Chunking.h"
+#include "passes/CleanUps.h"
 #include "passes/Passes.h"
+#include "passes/Tiling.h"
+#include "passes/fusion/Fuse.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
@@ -66,6 +69,19 @@ Error runChunk(Job &job) {
   return Error::success();
 }
 
+/// The compiler prices several counts. Here a count is the fewest that fit the budget, or else the finest.
+Error runTile(Job &job) {
+  const std::vector<RowChain> chains = findRowChains(job.graph);
+  const Graph whole = job.graph;
+  for (int count : tileCounts(whole, chains)) {
+    if (job.options.budget && footprint(job.graph).minimum <= *job.options.budget)
+      break;
+    job.graph = whole;
+    tile(job.graph, chains, {.count = count, .wideProducts = true});
+  }
+  return Error::success();
+}
+
 Error runPlan(Job &job) {
   const PipelineOptions &options = job.options;
   if (!options.budget)
@@ -109,6 +125,19 @@ constexpr Pass kPasses[] = {
     {"liveness", "Note the bytes that are live during each call", runPlain<noteLiveness>, Stage::Logical},
     {"dce", "Remove calls whose results nothing reads, and unused buffers", runPlain<eliminateDeadCode>,
      Stage::Logical},
+    {"constants", "Note the calls whose results the compiler folds into constants", runPlain<noteConstants>,
+     Stage::Logical},
+    {"elide-copies", "Remove needless copies and casts", runPlain<elideCopies>, Stage::Logical},
+    {"cse", "Remove calls that repeat an earlier one", runPlain<eliminateCommonSubexpressions>,
+     Stage::Logical},
+    {"tile", "Cut the largest row-wise chains into the fewest tiles that fit --budget", runTile,
+     Stage::Logical},
+    {"fuse", "Join pointwise calls and row reductions into generated kernels", runPlain<fuse>,
+     Stage::Logical},
+    {"in-place", "Have pointwise calls overwrite operands that nothing needs later", runPlain<writeInPlace>,
+     Stage::Logical},
+    {"direct-gradients", "After 'chunk': have gradients made in their chunks",
+     runPlain<writeGradientsDirectly>, Stage::Logical},
     {"chunk", "Group parameters into chunks and spell out the optimizer's update", runChunk, Stage::Logical},
     {"insert-frees", "Schedule with no budget: allocate at first use, free after the last",
      runPlain<insertFrees>, Stage::Logical, Stage::Scheduled},

@@ -82,9 +82,14 @@ PlacedCall::PlacedCall(const ir::Graph &graph, const ir::Node &node, std::vector
 }
 
 Stack PlacedCall::bind(const HostValues &hostValues) const {
+  // An operand that is passed twice is one tensor, or `addmm` would copy its sum onto itself.
+  std::vector<at::Tensor> tensors(node->operands.size());
   return op.bind(*node, device, [&](size_t index) {
     const ir::Operand &operand = node->operands[index];
-    return onHost(operand) ? hostValues.at(operand.buffer) : tensorAt(addresses[index], operand, device);
+    if (!tensors[index].defined())
+      tensors[index] =
+          onHost(operand) ? hostValues.at(operand.buffer) : tensorAt(addresses[index], operand, device);
+    return tensors[index];
   });
 }
 

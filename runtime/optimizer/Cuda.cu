@@ -98,7 +98,8 @@ __global__ void __launch_bounds__(kCollectThreads) collectKernel(Collect work, b
 #pragma unroll
     for (int index = 0; index < Length; ++index)
       collectLanes<ScalarLanes<Scalar>>(source.values + index, target.values + index, add, sum);
-    target.template write<kWhole>(targets + first, length);
+    if (work.source != work.target)
+      target.template write<kWhole>(targets + first, length);
   });
   sum = blockSum<kCollectThreads>(sum);
   if (threadIdx.x == 0)
