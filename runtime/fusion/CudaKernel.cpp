@@ -1,0 +1,103 @@
+#include "runtime/fusion/CudaKernel.h"
+
+#include "support/Failure.h"
+
+#ifdef MEMOPT_WITH_CUDA
+
+#include "runtime/cuda/Check.h"
+
+#include <ATen/cuda/CUDAContextLight.h>
+#include <c10/cuda/CUDAGuard.h>
+
+#include <cuda.h>
+#include <dlfcn.h>
+
+namespace memopt::fusion {
+namespace {
+
+/// The driver is not linked, because a host without a GPU does not have it.
+struct Driver {
+  template <class Function> Function *find(const char *name) const {
+    void *symbol = library ? dlsym(library, name) : nullptr;
+    if (!symbol)
+      throw Failure(std::string("the CUDA driver has no ") + name);
+    return reinterpret_cast<Function *>(symbol);
+  }
+
+  void *library = dlopen("libcuda.so.1", RTLD_NOW);
+  decltype(cuGetErrorString) *describe = find<decltype(cuGetErrorString)>("cuGetErrorString");
+  decltype(cuModuleLoadData) *load = find<decltype(cuModuleLoadData)>("cuModuleLoadData");
+  decltype(cuModuleGetFunction) *function = find<decltype(cuModuleGetFunction)>("cuModuleGetFunction");
+  decltype(cuLaunchKernel) *launch = find<decltype(cuLaunchKernel)>("cuLaunchKernel");
+};
+
+const Driver &driver() {
+  static const Driver functions;
+  return functions;
+}
+
+void check(CUresult result, const char *doing) {
+  if (result == CUDA_SUCCESS)
+    return;
+  const char *cause = nullptr;
+  driver().describe(result, &cause);
+  throw Failure(std::string("CUDA failed while ") + doing + ": " + (cause ? cause : "unknown error"));
+}
+
+} // namespace
+
+int capabilityOf(int device) {
+  const cudaDeviceProp *properties = at::cuda::getDeviceProperties(static_cast<c10::DeviceIndex>(device));
+  return properties->major * 10 + properties->minor;
+}
+
+CudaKernel::CudaKernel(CudaSource written, const std::string &code, int device)
+    : source(std::move(written)), device(device) {
+  source.text = std::string();
+  const c10::cuda::CUDAGuard onDevice(static_cast<c10::DeviceIndex>(device));
+  runtime::check(cudaSetDevice(device), "choosing the GPU"); // Gives a new thread its context.
+  CUmodule module = nullptr;
+  check(driver().load(&module, code.data()), "loading a fused kernel");
+  const auto find = [module](const char *name) {
+    CUfunction function = nullptr;
+    check(driver().function(&function, module, name), "loading a fused kernel");
+    return function;
+  };
+  main = find(CudaSource::kMain);
+  if (source.finishBlocks > 0)
+    finish = find(CudaSource::kFinish);
+}
+
+void CudaKernel::run(Launch &launch) const {
+  llvm::SmallVector<void *, 48> parameters;
+  for (void *&input : launch.inputs)
+    parameters.push_back(&input);
+  for (float &scalar : launch.scalars)
+    parameters.push_back(&scalar);
+  for (void *&output : launch.outputs)
+    parameters.push_back(&output);
+  parameters.push_back(&launch.workspace);
+  const c10::cuda::CUDAGuard onDevice(static_cast<c10::DeviceIndex>(device));
+  const auto start = [&](void *function, unsigned blocks, unsigned threads) {
+    check(driver().launch(static_cast<CUfunction>(function), blocks, 1, 1, threads, 1, 1, 0,
+                          c10::cuda::getCurrentCUDAStream().stream(), parameters.data(), nullptr),
+          "starting a fused kernel");
+  };
+  start(main, source.blocks, source.threads);
+  if (finish)
+    start(finish, source.finishBlocks, CudaSource::kFinishThreads);
+}
+
+} // namespace memopt::fusion
+
+#else
+
+namespace memopt::fusion {
+
+int capabilityOf(int) { throw Failure("this build has no CUDA"); }
+CudaKernel::CudaKernel(CudaSource, const std::string &, int device) : device(capabilityOf(device)) {}
+void CudaKernel::run(Launch &) const {}
+
+} // namespace memopt::fusion
+
+#endif

@@ -1,0 +1,278 @@
+/// \file
+/// There is one form of kernel. A *group* of threads works on one row at a time, or on a *tile* of it if no
+/// row is reduced; a program without rows has one long row. Each thread holds a few *chunks* of neighbouring
+/// points in registers, so nothing is read twice. Groups that sum columns take several rows in *passes*.
+#include "runtime/fusion/CudaSource.h"
+
+#include <llvm/ADT/STLExtras.h>
+#include <llvm/Support/FormatVariadic.h>
+#include <llvm/Support/raw_ostream.h>
+
+#include <bit>
+
+namespace memopt::fusion {
+namespace {
+
+using llvm::formatv;
+
+constexpr int64_t kWarp = 32;
+
+int64_t divideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+/// The points of a chunk, which never straddles a dimension of any layout.
+int64_t chunkWidth(const Program &program, int64_t columns) {
+  int64_t width = kVectorBytes / 2;
+  const auto fit = [&width](int64_t size) { width = std::min(width, size & -size); };
+  fit(columns);
+  for (const Instruction &instruction : program.instructions) {
+    if (!instruction.layout.sizes.empty())
+      fit(instruction.layout.sizes.back());
+    if (instruction.op == Op::Load || instruction.op == Op::Store)
+      if (instruction.op == Op::Store || instruction.layout.strides.back() == 1)
+        fit(kVectorBytes / ir::elementSize(instruction.dtype));
+  }
+  return width;
+}
+
+struct Geometry {
+  explicit Geometry(const Program &program)
+      : rows(program.rows()), columns(program.points / rows), width(chunkWidth(program, columns)) {
+    constexpr int64_t kPointsPerThread = 8, kBlockThreads = 128, kMostThreads = 512;
+    const int64_t vectors = columns / width;
+    chunks = std::min(kPointsPerThread / width, vectors);
+    if (program.reducesRows())
+      chunks = std::max(chunks, divideUp(vectors, kMostThreads));
+    lanes = divideUp(vectors, chunks);
+    tiles = program.reducesRows() ? 1 : divideUp(lanes, kBlockThreads);
+    lanes = divideUp(lanes, tiles);
+    lanes = lanes > kWarp ? roundUp(lanes, kWarp)
+                          : static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(lanes)));
+    groupsPerBlock = lanes > kWarp ? 1 : kBlockThreads / lanes;
+
+    // Each group leaves a row of partial sums, which must cost little beside the rows themselves.
+    constexpr int64_t kFewestPasses = 8, kEnoughGroups = 512, kEnoughPoints = 1 << 18;
+    if (program.count(Op::StoreColumnSum) > 0)
+      passes = std::max(kFewestPasses, divideUp(rows, std::max(kEnoughGroups, kEnoughPoints / columns)));
+    groups = divideUp(rows, passes);
+  }
+
+  int64_t rows, columns, width;
+  int64_t chunks = 1, lanes = 1, tiles = 1, groupsPerBlock = 1, passes = 1, groups = 1;
+};
+
+const char *formulaOf(Op op) {
+  constexpr const char *kFormulas[] = {"-{0}",
+                                       "fabsf({0})",
+                                       "sqrtf({0})",
+                                       "rsqrtf({0})",
+                                       "expf({0})",
+                                       "logf({0})",
+                                       "log1pf({0})",
+                                       "tanhf({0})",
+                                       "erff({0})",
+                                       "sinf({0})",
+                                       "cosf({0})",
+                                       "{0} + {1}",
+                                       "{0} - {1}",
+                                       "{0} * {1}",
+                                       "{0} / {1}",
+                                       "powf({0}, {1})",
+                                       "larger({0}, {1})",
+                                       "smaller({0}, {1})",
+                                       "widen({0} < {1})",
+                                       "widen({0} <= {1})",
+                                       "widen({0} == {1})",
+                                       "{0} != 0.f ? {1} : {2}"};
+  static_assert(std::size(kFormulas) == static_cast<size_t>(Op::Where) - static_cast<size_t>(Op::Neg) + 1);
+  return kFormulas[static_cast<size_t>(op) - static_cast<size_t>(Op::Neg)];
+}
+
+/// The offset for the point `at[k]`.
+std::string offsetIn(const Layout &layout) {
+  std::string text = std::to_string(layout.offset);
+  int64_t weight = layout.points();
+  for (size_t dim = 0; dim < layout.sizes.size(); ++dim) {
+    weight /= layout.sizes[dim];
+    if (layout.strides[dim] != 0)
+      text += formatv(" + at[k] / Index({0}){1} * Index({2})", weight,
+                      dim == 0 ? "" : formatv(" % Index({0})", layout.sizes[dim]).str(), layout.strides[dim]);
+  }
+  return text;
+}
+
+class Writer {
+public:
+  Writer(const Program &program, uint64_t misaligned)
+      : program(program), misaligned(misaligned), shape(program) {}
+
+  CudaSource write() {
+    for (const Instruction &instruction : program.instructions)
+      writeInstruction(instruction);
+    CudaSource source{.text = kCudaPrelude};
+    llvm::raw_string_ostream out(source.text);
+    writeMain(out);
+    if (sums > 0)
+      out << "\nextern \"C\" __global__ void __launch_bounds__(" << CudaSource::kFinishThreads << ") "
+          << CudaSource::kFinish << '(' << parameters() << ") {\n"
+          << finishes << "}\n";
+    out.flush();
+    source.blocks = static_cast<unsigned>(divideUp(shape.groups, shape.groupsPerBlock) * shape.tiles);
+    source.threads = static_cast<unsigned>(shape.lanes * shape.groupsPerBlock);
+    source.finishBlocks = static_cast<unsigned>(sums * divideUp(shape.columns, kWarp));
+    source.workspace = Bytes{sizeof(float)} * (sums * shape.groups * shape.columns);
+    return source;
+  }
+
+private:
+  std::string parameters() const {
+    return inputList + scalarList + outputList + "float *__restrict__ partial";
+  }
+
+  void writeMain(llvm::raw_ostream &out) const {
+    int64_t reach = program.points;
+    for (const Instruction &instruction : program.instructions)
+      reach = std::max(reach, instruction.layout.offset + instruction.layout.span());
+    out << "\ntypedef " << (reach < INT32_MAX ? "unsigned" : "unsigned long long") << " Index;\n"
+        << formatv(
+               "constexpr Index kRows = {0}, kColumns = {1}, kTiles = {2}, kGroups = {3}, kPasses = {4};\n",
+               shape.rows, shape.columns, shape.tiles, shape.groups, shape.passes)
+        << formatv("constexpr int kLanes = {0}, kGroupsPerBlock = {1}, kChunks = {2}, kWidth = {3};\n",
+                   shape.lanes, shape.groupsPerBlock, shape.chunks, shape.width)
+        << "constexpr int kHeld = kChunks * kWidth;\n\n"
+        << "extern \"C\" __global__ void __launch_bounds__(kLanes * kGroupsPerBlock) " << CudaSource::kMain
+        << '(' << parameters() << R"() {
+  const Index group = (Index)blockIdx.x / kTiles * kGroupsPerBlock + threadIdx.x / kLanes;
+  const Index first = (Index)blockIdx.x % kTiles * (kLanes * kHeld) + threadIdx.x % kLanes * kWidth;
+)" << declarations
+        << R"(  _Pragma("unroll 1") for (Index pass = 0; pass < kPasses; ++pass) {
+    const Index row = group + pass * kGroups;
+    const bool inRows = group < kGroups && row < kRows;
+    // A thread beyond the edge still takes part in reductions, so it works on a valid point and drops the result.
+    bool live[kChunks];
+    Index at[kChunks];
+    EACH(k, kChunks) {
+      const Index column = first + k * (kLanes * kWidth);
+      live[k] = inRows && column < kColumns;
+      at[k] = (inRows ? row : 0) * kColumns + (live[k] ? column : 0);
+    }
+)" << loads
+        << body << "  }\n"
+        << epilogue << "}\n";
+  }
+
+  /// As seen at the thread's point `e`.
+  std::string valueOf(int32_t index) const {
+    return index < 0 ? "" : "v" + std::to_string(index) + (perRow[index] ? "" : "[e]");
+  }
+
+  /// The name of an array with the value at each of the thread's points.
+  std::string arrayOf(int32_t index) {
+    if (!perRow[index])
+      return "v" + std::to_string(index);
+    const std::string name = "spread" + std::to_string(perRow.size());
+    body += formatv("    float {0}[kHeld]; EACH(e, kHeld) {0}[e] = v{1};\n", name, index);
+    return name;
+  }
+
+  void writeInstruction(const Instruction &instruction) {
+    const std::string name = "v" + std::to_string(perRow.size());
+    const auto [a, b, c] = instruction.arguments;
+    const Layout &layout = instruction.layout;
+    bool isPerRow =
+        llvm::all_of(instruction.arguments, [&](int32_t index) { return index < 0 || perRow[index]; });
+    if (instruction.op == Op::Load || instruction.op == Op::Index) {
+      isPerRow = layout.strides.back() == 0 && layout.sizes.back() % shape.columns == 0;
+      writeLoad(name, instruction, isPerRow);
+    } else if (instruction.op == Op::Scalar) {
+      scalarList += "float " + name + ", ";
+    } else if (instruction.reducesRow()) {
+      isPerRow = true;
+      const std::string values = arrayOf(a);
+      declarations += formatv("  __shared__ float {0}Warps[2][32];\n", name);
+      body += formatv(
+          "    const float {0} = reduceRow<{1}, kLanes, kChunks, kWidth>({2}, live, {0}Warps[pass % 2]);\n",
+          name, instruction.op == Op::RowSum ? "Sum" : "Largest", values);
+    } else if (instruction.stores()) {
+      writeStore(name, instruction);
+    } else {
+      const std::string formula =
+          instruction.op == Op::Round
+              ? formatv("rounded<{0}>({1})", nameOf(instruction.dtype), valueOf(a)).str()
+              : formatv(formulaOf(instruction.op), valueOf(a), valueOf(b), valueOf(c)).str();
+      body += formatv(isPerRow ? "    const float {0} = {1};\n"
+                               : "    float {0}[kHeld]; EACH(e, kHeld) {0}[e] = {1};\n",
+                      name, formula);
+    }
+    perRow.push_back(isPerRow);
+  }
+
+  /// All loads come first, so that they are under way together.
+  void writeLoad(const std::string &name, const Instruction &load, bool isPerRow) {
+    const Layout &layout = load.layout;
+    const std::string offset = offsetIn(layout);
+    std::string element = formatv("(float)({0} + i * Index({1}))", offset, layout.strides.back());
+    bool isVector = false;
+    if (load.op == Op::Load) {
+      inputList += formatv("const {0} *__restrict__ {1}In, ", nameOf(load.dtype), name);
+      element = formatv("widen({0}In[{1} + i * Index({2})])", name, offset, layout.strides.back());
+      isVector = layout.strides.back() == 1 && inputs < 64 && (misaligned >> inputs & 1) == 0 &&
+                 std::all_of(layout.strides.begin(), layout.strides.end() - 1,
+                             [&](int64_t stride) { return stride % shape.width == 0; });
+      ++inputs;
+    }
+    if (isPerRow)
+      loads += formatv("    float {0}; EACH(k, 1) EACH(i, 1) {0} = {1};\n", name, element);
+    else if (isVector)
+      loads += formatv(
+          "    float {0}[kHeld]; EACH(k, kChunks) loadVector<kWidth>({0} + k * kWidth, {0}In + ({1}));\n",
+          name, offset);
+    else
+      loads += formatv("    float {0}[kHeld]; EACH(k, kChunks) EACH(i, kWidth) {0}[k * kWidth + i] = {1};\n",
+                       name, element);
+  }
+
+  void writeStore(const std::string &name, const Instruction &store) {
+    outputList += formatv("{0} *__restrict__ {1}Out, ", nameOf(store.dtype), name);
+    const int32_t value = store.arguments[0];
+    if (store.op == Op::StoreRow) {
+      body += formatv("    if (inRows && first == 0) EACH(e, 1) narrow({1}, {0}Out[row]);\n", name,
+                      valueOf(value));
+      return;
+    }
+    if (store.op == Op::Store) {
+      const std::string values = arrayOf(value);
+      body += formatv(
+          "    EACH(k, kChunks) if (live[k]) storeVector<kWidth>({0}Out + at[k], {1} + k * kWidth);\n", name,
+          values);
+      return;
+    }
+    const int64_t start = sums * shape.groups * shape.columns, blocks = divideUp(shape.columns, kWarp);
+    declarations += formatv("  float {0}[kHeld]; EACH(e, kHeld) {0}[e] = 0.f;\n", name);
+    body += formatv("    if (inRows) EACH(e, kHeld) {0}[e] += {1};\n", name, valueOf(value));
+    epilogue +=
+        formatv("  EACH(k, kChunks) if (group < kGroups && first + k * (kLanes * kWidth) < kColumns)\n"
+                "    EACH(part, {2}) storeVector<kWidth / {2}>(partial + {1} + group * kColumns + first + "
+                "k * (kLanes * kWidth) + part * 4, {0} + k * kWidth + part * 4);\n",
+                name, start, divideUp(shape.width, 4));
+    finishes += formatv("  if (blockIdx.x / {0} == {1}) finishColumns(partial + {2}, kGroups, kColumns, "
+                        "blockIdx.x % {0}, {3}Out);\n",
+                        blocks, sums, start, name);
+    ++sums;
+  }
+
+  const Program &program;
+  uint64_t misaligned;
+  Geometry shape;
+  std::vector<bool> perRow; ///< For each instruction so far, whether it has one value for a whole row.
+  int64_t inputs = 0, sums = 0;
+  std::string inputList, scalarList, outputList;
+  std::string declarations, loads, body, epilogue, finishes;
+};
+
+} // namespace
+
+CudaSource writeCuda(const Program &program, uint64_t misaligned) {
+  return Writer(program, misaligned).write();
+}
+
+} // namespace memopt::fusion
