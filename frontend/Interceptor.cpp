@@ -1,10 +1,12 @@
 #include "frontend/Interceptor.h"
 
 #include "frontend/Dispatch.h"
+#include "frontend/Schemas.h"
 #include "runtime/Tensors.h"
 #include "support/Failure.h"
 
 #include <ATen/SequenceNumber.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/AutogradState.h>
 #include <llvm/ADT/ScopeExit.h>
 #include <torch/csrc/autograd/function.h>
@@ -29,13 +31,17 @@ void Interceptor::intercept(llvm::function_ref<void()> work) {
   autograd.set_multithreading_enabled(false);
   currentInterceptor = this;
   firstSequence = static_cast<int64_t>(at::sequence_number::peek());
+  outerNode = torch::autograd::get_current_node().get();
   phase = ir::Phase::Forward;
   module.clear();
   moduleOfSequence.clear();
+  writeCounts.clear();
   failure = nullptr;
   try {
     const c10::impl::IncludeDispatchKeyGuard keys(c10::DispatchKeySet({kRecordKey, kRewriteKey}));
     work();
+    if (failure) // The model caught it, and went on in a way that it would not have.
+      std::rethrow_exception(failure);
   } catch (const Failure &) {
     throw;
   } catch (const std::exception &error) {
@@ -54,7 +60,22 @@ void Interceptor::intercept(llvm::function_ref<void()> work) {
 
 void Interceptor::handle(const c10::OperatorHandle &op, runtime::Stack &stack) {
   locateCall();
+  countWrites(op, stack);
   keepingFailures([&] { dispatch(op, stack); });
+}
+
+void Interceptor::countWrites(const c10::OperatorHandle &op, const runtime::Stack &stack) {
+  const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(stack, op.schema().arguments().size());
+  for (size_t index = 0; index < arguments.size(); ++index)
+    if (accessOf(op.schema(), arguments, index) != ir::Access::Read)
+      for (const at::Tensor &tensor : runtime::tensorsIn(arguments[index]))
+        if (tensor.defined() && tensor.has_storage())
+          ++writeCounts[tensor.storage().unsafeGetStorageImpl()];
+}
+
+int64_t Interceptor::writesTo(const at::Tensor &tensor) const {
+  const auto found = writeCounts.find(tensor.storage().unsafeGetStorageImpl());
+  return found == writeCounts.end() ? 0 : found->second;
 }
 
 void Interceptor::keepingFailures(llvm::function_ref<void()> work) {
@@ -68,7 +89,8 @@ void Interceptor::keepingFailures(llvm::function_ref<void()> work) {
 
 void Interceptor::locateCall() {
   sequence = -1;
-  const std::shared_ptr<torch::autograd::Node> backward = torch::autograd::get_current_node();
+  const auto node = torch::autograd::get_current_node();
+  const torch::autograd::Node *backward = node.get() == outerNode ? nullptr : node.get();
   if (backward && backward->sequence_nr() != UINT64_MAX) {
     sequence = static_cast<int64_t>(backward->sequence_nr()) - firstSequence;
     module = moduleOfSequence[sequence];

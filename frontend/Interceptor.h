@@ -30,6 +30,9 @@ public:
   /// A tensor on the device with the present value of a real one.
   virtual at::Tensor addConstant(const at::Tensor &value) = 0;
 
+  /// Grows with each call that writes to the tensor's memory. A version counter misses writes to `.data`.
+  int64_t writesTo(const at::Tensor &tensor) const;
+
   c10::Device device() const { return where; }
 
   ir::Phase phase = ir::Phase::Forward;
@@ -44,11 +47,14 @@ protected:
 
 private:
   void locateCall();
+  void countWrites(const c10::OperatorHandle &op, const runtime::Stack &stack);
 
   c10::Device where;
   std::unordered_map<int64_t, std::string> moduleOfSequence;
+  std::unordered_map<const c10::StorageImpl *, int64_t> writeCounts;
   int64_t firstSequence = 0;
-  std::exception_ptr failure; ///< Kept aside, because TorchScript rewraps exceptions.
+  const void *outerNode = nullptr; ///< Of the caller's own backward pass, if this runs inside one.
+  std::exception_ptr failure;      ///< Kept aside, because TorchScript rewraps exceptions.
 };
 
 /// What LibTorch says when a model reaches for the memory of a tensor that has none.

@@ -2,6 +2,7 @@
 
 #include "frontend/ConstantFolding.h"
 #include "frontend/Dispatch.h"
+#include "frontend/LayerDrop.h"
 #include "frontend/Schemas.h"
 #include "frontend/ValueDependence.h"
 #include "runtime/Tensors.h"
@@ -92,6 +93,8 @@ void Recorder::dispatch(const c10::OperatorHandle &op, Stack &stack) {
   }
   if (looksAtStorage(name))
     return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional, stack);
+  if (settleLayerDrop(*this, op, stack))
+    return;
   replaceKnownMasks(op, stack);
   const ValueDependence dependence = valueDependenceOf(op, arguments);
   if (dependence == ValueDependence::None)
@@ -255,11 +258,14 @@ void Recorder::recordCall(const c10::OperatorHandle &op, Stack &stack) {
                                          Access::Workspace, ir::DType::U8, profile->workspace.count));
   node.time = profile->time;
   node.syncs = profile->syncs;
-  if (profile->draws || drawsNumbers(op, arguments)) {
-    node.draw = draws++;
-    effects.checkGenerator();
-  }
+  if (profile->draws || drawsNumbers(op, arguments))
+    node.draw = nextDraw();
   append(std::move(node));
+}
+
+int32_t Recorder::nextDraw() {
+  effects.checkGenerator();
+  return draws++;
 }
 
 Recorder::PendingCall Recorder::describeCall(const c10::OperatorHandle &op, const Stack &arguments,

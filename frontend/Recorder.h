@@ -48,6 +48,9 @@ public:
   /// Stamps `node` with the present phase, module and sequence number, and appends it.
   void append(ir::Node node);
 
+  /// The number of a random call that is about to be appended.
+  int32_t nextDraw();
+
   /// After the step: throws `NotReplayable` if the model changed something that the graph does not hold.
   void refuseOutsideEffects();
 

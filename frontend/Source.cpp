@@ -14,14 +14,16 @@ namespace {
 
 class CallableSource final : public Source {
 public:
-  CallableSource(std::function<c10::IValue(const runtime::Stack &)> function, const NamedTensors &named)
-      : function(std::move(function)) {
-    for (const auto &[name, tensor] : named) {
+  CallableSource(std::function<c10::IValue(const runtime::Stack &)> function,
+                 const std::vector<SourceTensor> &given, StateHooks hooks)
+      : function(std::move(function)), hooks(std::move(hooks)) {
+    for (const auto &[names, tensor, isParameter, keepsPrecision] : given) {
+      const std::string &name = names.front();
       if (!tensor.defined() || !tensor.is_leaf())
         throw Failure("the tensor " + name + " is undefined, or computed from other tensors",
                       "pass the model's own parameters and buffers");
-      const bool isWeight = tensor.requires_grad() || (tensor.is_floating_point() && tensor.dim() >= 2);
-      const size_t index = table.add(name, tensor, isWeight);
+      const size_t index = table.add(name, tensor, isParameter);
+      table.tensors[index].keepsPrecision |= keepsPrecision;
       if (!table.tensors[index].value.is_same(tensor))
         throw Failure(name + " and " + table.tensors[index].names.front() +
                           " are two tensors with one memory",
@@ -38,6 +40,13 @@ public:
 
   std::unique_ptr<Binding> bind(Interceptor &interceptor, std::vector<at::Tensor> standIns) override {
     return std::make_unique<Swap>(*this, interceptor, std::move(standIns));
+  }
+
+  std::string pickleAssignments() const override { return hooks.save ? hooks.save() : ""; }
+
+  void restoreAssignments(const std::string &pickled) override {
+    if (hooks.load)
+      hooks.load(pickled);
   }
 
   torch::jit::Module rebuild(const std::vector<at::Tensor> &values) const override {
@@ -96,6 +105,7 @@ private:
   };
 
   std::function<c10::IValue(const runtime::Stack &)> function;
+  StateHooks hooks;
   TensorTable table;
 };
 
@@ -125,7 +135,18 @@ size_t TensorTable::add(const std::string &name, const at::Tensor &value, bool i
 
 std::unique_ptr<Source> makeCallableSource(std::function<c10::IValue(const runtime::Stack &)> function,
                                            const NamedTensors &tensors) {
-  return std::make_unique<CallableSource>(std::move(function), tensors);
+  std::vector<SourceTensor> described;
+  for (const auto &[name, tensor] : tensors) {
+    const bool isWeight =
+        tensor.defined() && (tensor.requires_grad() || (tensor.is_floating_point() && tensor.dim() >= 2));
+    described.push_back({{name}, tensor, isWeight});
+  }
+  return makeCallableSource(std::move(function), described, {});
+}
+
+std::unique_ptr<Source> makeCallableSource(std::function<c10::IValue(const runtime::Stack &)> function,
+                                           const std::vector<SourceTensor> &tensors, StateHooks hooks) {
+  return std::make_unique<CallableSource>(std::move(function), tensors, std::move(hooks));
 }
 
 } // namespace memopt::frontend

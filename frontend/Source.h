@@ -14,6 +14,7 @@ struct SourceTensor {
   std::vector<std::string> names; ///< Several if it is tied.
   at::Tensor value;
   bool isParameter = false;
+  bool keepsPrecision = false; ///< Mixed precision must not round it.
 };
 
 /// A new value that forward gave to an attribute of a module.
@@ -56,6 +57,14 @@ public:
   virtual std::string pickleAssignments() const { return {}; }
   virtual void restoreAssignments(const std::string &) {}
 
+  /// Sets `training` throughout a module. `mode` differs whenever one of those flags does.
+  virtual void setTraining(bool) {}
+  virtual std::string mode() const { return {}; }
+
+  /// All attributes as they are now, to go back to. It keeps its identity until one of them changes.
+  virtual c10::IValue attributes() const { return {}; }
+  virtual void setAttributes(const c10::IValue &) {}
+
   /// A plain module that holds `values`, one for each of the model's tensors.
   virtual torch::jit::Module rebuild(const std::vector<at::Tensor> &values) const = 0;
 };
@@ -68,6 +77,16 @@ std::unique_ptr<Source> makeScriptSource(const torch::jit::Module &module);
 /// `tensors` are those that `function` closes over. They hold stand-ins while it is captured.
 std::unique_ptr<Source> makeCallableSource(std::function<c10::IValue(const runtime::Stack &)> function,
                                            const NamedTensors &tensors);
+
+/// How a callable's state, apart from its tensors, gets into a checkpoint and out. Either may be empty.
+struct StateHooks {
+  std::function<std::string()> save;
+  std::function<void(const std::string &)> load;
+};
+
+/// The same, for tensors whose roles are known. Each has one name, so a tied one comes several times.
+std::unique_ptr<Source> makeCallableSource(std::function<c10::IValue(const runtime::Stack &)> function,
+                                           const std::vector<SourceTensor> &tensors, StateHooks hooks);
 
 /// Gathers a model's tensors, and finds the ties among them.
 class TensorTable {

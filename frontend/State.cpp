@@ -79,7 +79,8 @@ std::vector<ModelTensor> describeState(std::vector<SourceTensor> tensors, std::o
                                .originalType = value.scalar_type(),
                                .source = value,
                                .releaseSource = releasePages};
-    if (amp && tensor.isParameter && state.view.dtype == DType::F32 && value.dim() >= 2)
+    if (amp && tensor.isParameter && !tensor.keepsPrecision && state.view.dtype == DType::F32 &&
+        value.dim() >= 2)
       state.view.dtype = *amp;
     if (train && tensor.isParameter && value.requires_grad())
       state.format = formatOf(state);

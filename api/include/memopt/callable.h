@@ -1,0 +1,44 @@
+/// \file
+/// For a model that lives in another language or framework, as the Python package's do: a fuller way to
+/// describe a callable, and what it may ask while it runs.
+#pragma once
+
+#include "memopt/memory.h"
+
+#include <set>
+
+namespace memopt {
+
+struct Callable {
+  Function function;
+  NamedTensors parameters, buffers;
+  std::set<std::string> keepPrecision; ///< Parameters that get no rounded working copy.
+
+  /// Whatever else a checkpoint must hold. If `loadState` throws, the checkpoint is refused.
+  std::function<std::string()> saveState;
+  std::function<void(const std::string &)> loadState;
+};
+
+MEMOPT_API Model optimize(Callable callable, const Inputs &example, const Options &options = {});
+MEMOPT_API MemoryTrace traceMemory(Callable callable, const Inputs &example, const Options &options = {});
+
+/// These are for a callable, on the thread that called it.
+namespace running {
+
+/// Whether this call is being captured for a plan. Otherwise it is a real one, in paged mode.
+MEMOPT_API bool isCaptured();
+
+/// In a capture: whether no batch or weight can change `tensor`, so that its values may be read.
+MEMOPT_API bool isConstant(const at::Tensor &tensor);
+
+/// Grows whenever an operator writes to the memory of `tensor`, through whichever alias.
+MEMOPT_API int64_t writesTo(const at::Tensor &tensor);
+
+/// Names the module that makes the calls from here on, for the IR, reports and messages.
+MEMOPT_API void enterModule(const std::string &path);
+
+/// Ends a capture, because replaying it would be wrong. With `Mode::Auto` the model goes on paged.
+[[noreturn]] MEMOPT_API void refusePlan(const std::string &cause, const std::string &hint);
+
+} // namespace running
+} // namespace memopt
