@@ -161,6 +161,21 @@ public:
         where.beginBackward(*node);
     } else if (isOperator(call) && depth++ == 0) {
       where.beginOperator(call.inputs());
+      const std::string_view name = call.name();
+      if (name.starts_with("c10d::") || name.starts_with("_c10d_functional::"))
+        labelCollectiveBuffers(call.inputs());
+    }
+  }
+
+  void labelCollectiveBuffers(c10::ArrayRef<const c10::IValue> arguments) {
+    for (const c10::IValue &argument : arguments) {
+      for (const at::Tensor &tensor : runtime::tensorsIn(argument)) {
+        if (!tensor.defined() || !tensor.has_storage())
+          continue;
+        const llvm::StringRef category = ledgers[tensor.device().str()].categoryOf(tensor.storage().data());
+        if (category == "activations" || category == "temporaries")
+          label(tensor, "collective_buffers");
+      }
     }
   }
 
@@ -284,7 +299,7 @@ void MemoryTracker::track(const torch::jit::Module &module) {
 void MemoryTracker::track(const Model &model) {
   const Report report = model.report();
   const auto lock = impl->lock();
-  Ledger &ledger = impl->observer->ledgers[report.device == "cuda" ? "cuda:0" : "cpu"];
+  Ledger &ledger = impl->observer->ledgers[model.device().str()];
   Bytes rest{report.mode == "paged" ? report.budgetBytes : report.arenaBytes};
   for (const auto &[category, size] : report.categories) {
     ledger.adjust(category, {size});

@@ -45,6 +45,10 @@ public:
   void resetPeaks();
 
   bool has(const void *address) const { return blocks.contains(address); }
+  /// Empty for an unknown address.
+  llvm::StringRef categoryOf(const void *address) const {
+    return has(address) ? llvm::StringRef(blocks.at(address).category) : llvm::StringRef();
+  }
   const Balance &current() const { return now; }
   const Balance &peak() const { return highest; }
   const std::map<Place, Balance> &placePeaks() const { return byPlace; }
