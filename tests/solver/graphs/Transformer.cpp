@@ -152,6 +152,6 @@ Graph transformerTraining(const TransformerShape &shape, const passes::UpdateOpt
   return Model(shape, true).build(options, seat);
 }
 
-Graph transformerInference(const TransformerShape &shape) { return Model(shape, false).build({}); }
+Graph transformerInference(const TransformerShape &shape) { return Model(shape, false).build({}, {}); }
 
 } // namespace memopt::testing
