@@ -1,0 +1,1 @@
+memopt_test(fusion_tests memopt memopt_runtime)
