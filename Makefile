@@ -10,7 +10,7 @@ export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_NOHASHDIR := 1
 
 VENV := .venv/bin
-CXX_FILES = $(shell find api benchmarks examples frontend ir passes runtime solver support tests tools \
+CXX_FILES = $(shell find api benchmarks examples frontend ir passes python runtime solver support tests tools \
                          -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: build setup configure demo test lint format sanitize fuzz bench

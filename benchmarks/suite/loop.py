@@ -1,0 +1,56 @@
+"""Times a workload in the ordinary Python loop, with the settings and the measure that compare.py uses for
+`mem-opt train`. Prints one JSON object."""
+
+import argparse
+import json
+import statistics
+import time
+from itertools import pairwise
+
+import torch
+from workloads import WORKLOADS, build
+
+import memopt
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", nargs="?", default="gpt2-xl", choices=WORKLOADS)
+    parser.add_argument("--budget", default="8GiB")
+    parser.add_argument("--steps", type=int, default=8)
+    args = parser.parse_args()
+    if args.steps < 5:
+        parser.error("--steps must be 5 or more, since the first and the last ones are not counted")
+
+    module, tokens = build(args.workload, "cuda" if torch.cuda.is_available() else "cpu")
+    module, tokens = module.cpu(), tokens.cpu()
+    torch.cuda.empty_cache()
+    model = memopt.optimize(module, (tokens,), budget=args.budget)
+    del module
+    optimizer = memopt.AdamW(model.parameters(), lr=1e-5, weight_decay=0.01, clip=1.0)
+
+    losses, times = [], [time.perf_counter()]
+    for _ in range(args.steps):
+        loss = model(tokens)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+        times.append(time.perf_counter())
+
+    seconds, report = [end - start for start, end in pairwise(times)], model.report()
+    result = {
+        "workload": args.workload,
+        "mode": report.mode,
+        "step_s": round(statistics.median(seconds[2:-1]), 4),
+        "predicted_s": report.predicted_step_seconds,
+        "budget_bytes": report.budget_bytes,
+        "peak_bytes": report.peak_bytes,
+        "step_seconds": seconds,
+        "losses": losses,
+    }
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,328 @@
+/// \file
+/// The extension `memopt._C`: the C++ interface with Python's types. `memopt/_C.pyi` describes it.
+///
+/// Every call into a model gives up the GIL, since autograd and LibTorch's threads may need it. A callback
+/// takes it again, on whichever thread it runs.
+
+#include "memopt/callable.h"
+#include "memopt/ranks.h"
+#include "tools/Size.h"
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <torch/csrc/jit/python/pybind_utils.h>
+
+namespace memopt::python {
+namespace {
+
+using Unlocked = py::call_guard<py::gil_scoped_release>;
+using namespace py::literals;
+
+/// A Python object that any thread may let go of.
+struct Held final : torch::CustomClassHolder {
+  explicit Held(py::object object) : object(std::move(object)) {}
+  ~Held() override {
+    const py::handle last = object.release();
+    if (!Py_IsInitialized())
+      return;
+    const py::gil_scoped_acquire locked;
+    last.dec_ref();
+  }
+  py::object object;
+};
+
+/// Calls `work` with the object and the GIL. The package keeps a Python exception, to raise it again itself.
+template <class Work> auto callback(py::object object, Work work) {
+  return [held = c10::make_intrusive<Held>(std::move(object)), work](const auto &...arguments) {
+    const py::gil_scoped_acquire locked;
+    try {
+      return work(held->object, arguments...);
+    } catch (const py::error_already_set &error) {
+      throw std::runtime_error(py::str(error.value()).cast<std::string>());
+    }
+  };
+}
+
+/// A Python forward takes a number and tensors. It returns tensors, and an object that says where they go.
+c10::IValue runForward(const py::object &forward, const Inputs &inputs) {
+  std::vector<at::Tensor> tensors;
+  for (size_t index = 1; index < inputs.size(); ++index)
+    tensors.push_back(inputs[index].toTensor());
+  const py::tuple returned = forward(inputs.front().toInt(), tensors);
+  Inputs results;
+  for (const py::handle tensor : returned[0])
+    results.emplace_back(tensor.cast<at::Tensor>());
+  results.push_back(c10::IValue::make_capsule(c10::make_intrusive<Held>(returned[1])));
+  return c10::ivalue::Tuple::create(std::move(results));
+}
+
+py::object toPython(c10::IValue result) {
+  if (!result.isTuple() || result.toTupleRef().size() == 0 ||
+      !result.toTupleRef().elements().back().isCapsule())
+    return torch::jit::toPyObject(std::move(result));
+  const auto &items = result.toTupleRef().elements();
+  py::list tensors;
+  for (size_t index = 0; index + 1 < items.size(); ++index)
+    tensors.append(items[index].toTensor());
+  return py::make_tuple(tensors, static_cast<Held &>(*items.back().toCapsule()).object);
+}
+
+Callable makeCallable(py::object forward, NamedTensors parameters, NamedTensors buffers,
+                      std::set<std::string> keepPrecision, py::object save, py::object load) {
+  return {callback(std::move(forward), runForward),
+          std::move(parameters),
+          std::move(buffers),
+          std::move(keepPrecision),
+          callback(std::move(save), [](const py::object &call) { return call().cast<std::string>(); }),
+          callback(std::move(load),
+                   [](const py::object &call, const std::string &bytes) { call(py::bytes(bytes)); })};
+}
+
+/// Keeps `Inputs` from being converted to a list.
+struct Batch {
+  Inputs inputs;
+};
+
+/// The arguments of a TorchScript `forward`. Unlike the module, it holds no weights.
+struct Signature {
+  explicit Signature(const torch::jit::Module &module)
+      : schema(module.get_method("forward").function().getSchema()) {
+    schema = schema.cloneWithArguments({std::next(schema.arguments().begin()), schema.arguments().end()});
+  }
+  c10::FunctionSchema schema;
+};
+
+/// `words` are in the order of the enumeration.
+template <class Enum> Enum choice(const py::dict &given, const char *name, std::vector<std::string> words) {
+  const std::string word = py::str(given[name]);
+  const auto found = std::find(words.begin(), words.end(), word);
+  if (found == words.end())
+    throw py::value_error(std::string(name) + " cannot be '" + word + "'\nhint: choose one of " +
+                          c10::Join(", ", words));
+  return static_cast<Enum>(found - words.begin());
+}
+
+std::optional<int64_t> sizeIn(const py::dict &given, const char *name, Backend memory) {
+  llvm::Expected<tool::Size> size = tool::parseSize(py::str(given[name]).cast<std::string>());
+  if (!size)
+    throw py::value_error(name + (" " + llvm::toString(size.takeError())));
+  const std::optional<Bytes> bytes = tool::resolve(*size, [memory] { return Bytes{totalMemory(memory)}; });
+  return bytes ? std::optional(bytes->count) : std::nullopt;
+}
+
+Options makeOptions(const py::kwargs &given) {
+  const auto device = choice<Backend>(given, "device", {"auto", "cuda", "cpu"});
+  const auto share = [&](const char *name) { return given[name].cast<std::optional<double>>(); };
+  Options options{.budget = sizeIn(given, "budget", device),
+                  .device = device,
+                  .amp = choice<Amp>(given, "amp", {"auto", "off", "bf16", "fp16"}),
+                  .solver = choice<Solver>(given, "solver", {"async", "sync"}),
+                  .recompute = choice<Recompute>(given, "recompute", {"auto", "always", "never"}),
+                  .mode = choice<Mode>(given, "mode", {"auto", "planned", "paged"}),
+                  .hostBudget = sizeIn(given, "host_budget", Backend::Cpu)};
+  options.infer = given["infer"].cast<bool>();
+  options.exact = given["exact"].cast<bool>();
+  options.ownLoop = true;
+  options.lossScale = given["loss_scale"].cast<double>();
+  options.lossScaleGrowthInterval = given["loss_scale_growth_interval"].cast<int>();
+  options.cudaGraphs = given["cuda_graphs"].cast<bool>();
+  if (const py::object group = given["process_group"]; !group.is_none())
+    options.ranks = useProcessGroup(group.cast<c10::intrusive_ptr<c10d::ProcessGroup>>());
+  options.reduceInFp32 = given["reduce_in_fp32"].cast<bool>();
+  options.placement = {share("shard_parameters"), share("offload_parameters"), share("offload_optimizer")};
+  options.notice =
+      callback(given["notice"], [](const py::object &call, const std::string &text) { call(text); });
+  return options;
+}
+
+py::dict describe(const Report &report) {
+  py::dict fields("mode"_a = report.mode, "paged_because"_a = report.pagedBecause, "device"_a = report.device,
+                  "amp"_a = report.amp, "categories"_a = report.categories, "bound_by"_a = report.boundBy);
+  for (const auto &[name, count] : std::initializer_list<std::pair<const char *, int64_t>>{
+           {"budget_bytes", report.budgetBytes},
+           {"arena_bytes", report.arenaBytes},
+           {"live_peak_bytes", report.livePeakBytes},
+           {"peak_bytes", report.peakBytes},
+           {"resident_bytes", report.residentBytes},
+           {"min_budget_bytes", report.minBudgetBytes},
+           {"context_bytes", report.contextBytes},
+           {"host_bytes", report.hostBytes},
+           {"planned_host_bytes", report.plannedHostBytes},
+           {"parameter_bytes", report.parameterBytes},
+           {"parameter_count", report.parameterCount},
+           {"to_device_bytes", report.toDeviceBytes},
+           {"to_host_bytes", report.toHostBytes},
+           {"offloaded_bytes", report.offloadedBytes},
+           {"recomputed_bytes", report.recomputedBytes}})
+    fields[name] = count;
+  fields["capture_seconds"] = report.captureSeconds;
+  fields["plan_seconds"] = report.planSeconds;
+  fields["predicted_step_seconds"] = report.predictedStepSeconds;
+  fields["lower_bound_seconds"] = report.lowerBoundSeconds;
+  return fields;
+}
+
+template <class Work> auto unlocked(Work work) {
+  const py::gil_scoped_release release;
+  return work();
+}
+
+/// Ending a model waits for its threads.
+std::shared_ptr<Model> share(Model model) {
+  return {new Model(std::move(model)), [](Model *ended) { unlocked([ended] { delete ended; }); }};
+}
+
+void translateErrors() {
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    const auto type = [](const char *name) { return py::module_::import("memopt._errors").attr(name); };
+    try {
+      std::rethrow_exception(std::move(thrown));
+    } catch (const BudgetError &error) {
+      py::set_error(type("BudgetError"), type("BudgetError")(error.what(), error.minimumBytes));
+    } catch (const Error &error) {
+      py::set_error(type("Error"), error.what());
+    } catch (const c10::Error &error) {
+      py::set_error(type("Error"), error.what_without_backtrace());
+    }
+  });
+}
+
+void bindSources(py::module_ &module) {
+  py::class_<Options>(module, "Options").def(py::init(&makeOptions));
+  py::class_<Callable>(module, "Callable").def(py::init(&makeCallable));
+  py::class_<Batch>(module, "Batch").def(py::init([](int64_t number, const std::vector<at::Tensor> &tensors) {
+    Batch batch{{number}};
+    batch.inputs.insert(batch.inputs.end(), tensors.begin(), tensors.end());
+    return batch;
+  }));
+  py::class_<Signature>(module, "Signature")
+      .def(py::init<const torch::jit::Module &>())
+      .def("bind", [](const Signature &signature, const py::tuple &args, const py::dict &kwargs) {
+        return Batch{torch::jit::createStackForSchema(
+            signature.schema, args, py::reinterpret_borrow<py::kwargs>(kwargs), std::nullopt)};
+      });
+  module.def("is_captured", &running::isCaptured)
+      .def("is_constant", &running::isConstant, Unlocked())
+      .def("writes_to", &running::writesTo)
+      .def("enter_module", &running::enterModule)
+      .def("refuse_plan", &running::refusePlan);
+}
+
+template <class Source> void bindEntries(py::module_ &module) {
+  module.def(
+      "optimize",
+      [](const Source &source, const Batch &example, const Options &options) {
+        return share(optimize(source, example.inputs, options));
+      },
+      Unlocked());
+  module.def("trace_memory", [](const Source &source, const Batch &example, const Options &options) {
+    const MemoryTrace trace = unlocked([&] { return traceMemory(source, example.inputs, options); });
+    py::list operators;
+    for (const TracedOperator &op : trace.operators)
+      operators.append(py::make_tuple(op.name, op.module, op.phase, op.nonModelBytes, op.workspaceBytes));
+    return py::make_tuple(trace.peak, operators, trace.parameterOrder);
+  });
+}
+
+void bindModel(py::module_ &module) {
+  using Type = std::optional<at::ScalarType>;
+  py::class_<Model, std::shared_ptr<Model>>(module, "Model")
+      .def("call", [](Model &model,
+                      const Batch &batch) { return toPython(unlocked([&] { return model(batch.inputs); })); })
+      .def(
+          "update",
+          [](Model &model) {
+            const StepResult result = model.update();
+            return std::tuple(result.gradientNorm, result.skipped, result.lossScale);
+          },
+          Unlocked())
+      .def("zero_grad", &Model::zeroGrad, Unlocked())
+      .def(
+          "set_hyperparameters",
+          [](Model &model, const std::vector<std::string> &names, double rate, double beta1, double beta2,
+             double epsilon, double decay) {
+            model.setHyperparameters(names, {rate, beta1, beta2, epsilon, decay});
+          },
+          Unlocked())
+      .def("update_only", &Model::updateOnly, Unlocked())
+      .def("set_clip", &Model::setClip, Unlocked())
+      .def("train", &Model::train, Unlocked())
+      .def("device", [](const Model &model) { return model.device().str(); })
+      .def("steps", [](const Model &model) { return model.position().steps; })
+      .def(
+          "state",
+          [](Model &model, bool onlyRank0, Type type) {
+            return model.state({onlyRank0, type});
+          },
+          Unlocked())
+      .def(
+          "static_module",
+          [](Model &model, bool onlyRank0, Type type) {
+            return model.staticModule({onlyRank0, type});
+          },
+          Unlocked())
+      .def("load_state", &Model::loadState, Unlocked())
+      .def("optimizer_state", &Model::optimizerState, Unlocked())
+      .def("load_optimizer_state", &Model::loadOptimizerState, Unlocked())
+      .def("save_checkpoint", &Model::saveCheckpoint, Unlocked())
+      .def("load_checkpoint", &Model::loadCheckpoint, Unlocked())
+      .def("report", [](const Model &model) { return describe(unlocked([&] { return model.report(); })); })
+      .def("html_report", &Model::htmlReport, Unlocked())
+      .def("ir", &Model::ir, Unlocked())
+      .def("trace_next_step", &Model::traceNextStep, Unlocked())
+      .def("timeline", &Model::timeline, Unlocked());
+}
+
+/// Python decides when a tracker and its scopes end, so each is let go of by hand.
+struct Tracker {
+  std::optional<MemoryTracker> tracker{std::in_place};
+  std::vector<MemoryTracker::Scope> scopes;
+};
+
+void bindTracker(py::module_ &module) {
+  py::class_<MemorySnapshot>(module, "MemorySnapshot")
+      .def_readonly("total_bytes", &MemorySnapshot::totalBytes)
+      .def_readonly("categories", &MemorySnapshot::categories);
+  py::class_<Tracker>(module, "Tracker")
+      .def(py::init())
+      .def("close",
+           [](Tracker &self) {
+             self.scopes.clear();
+             self.tracker.reset();
+           })
+      .def("track", [](Tracker &self, const NamedTensors &parameters,
+                       const NamedTensors &buffers) { self.tracker.value().track(parameters, buffers); })
+      .def("track_model", [](Tracker &self, const Model &model) { self.tracker.value().track(model); })
+      .def("track_input",
+           [](Tracker &self, const at::Tensor &input) { self.tracker.value().trackInputs({input}); })
+      .def("track_optimizer_state",
+           [](Tracker &self, const std::vector<at::Tensor> &state) {
+             self.tracker.value().trackOptimizerState(state);
+           })
+      .def("enter_module",
+           [](Tracker &self, const std::string &name) {
+             self.scopes.push_back(self.tracker.value().module(name));
+           })
+      .def("enter_update", [](Tracker &self) { self.scopes.push_back(self.tracker.value().update()); })
+      .def("leave",
+           [](Tracker &self) {
+             if (!self.scopes.empty())
+               self.scopes.pop_back();
+           })
+      .def("current", [](const Tracker &self) { return self.tracker.value().current(); })
+      .def("peak", [](const Tracker &self) { return self.tracker.value().peak(); })
+      .def("module_peaks", [](const Tracker &self) { return self.tracker.value().modulePeaks(); })
+      .def("reset_peaks", [](Tracker &self) { self.tracker.value().resetPeaks(); });
+}
+
+} // namespace
+} // namespace memopt::python
+
+PYBIND11_MODULE(_C, module) {
+  using namespace memopt::python;
+  translateErrors();
+  bindSources(module);
+  bindModel(module);
+  bindTracker(module);
+  bindEntries<memopt::Callable>(module);
+  bindEntries<torch::jit::Module>(module);
+}

@@ -1,0 +1,156 @@
+"""The optimizer. Gradients and moments are inside the runtime, so this only steers its update."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from memopt._errors import Error
+from memopt._stored import Store, StoredTensor
+
+# With these keys, `torch.optim.AdamW` loads a state dict of this optimizer.
+FIXED = {"amsgrad": False, "maximize": False, "decoupled_weight_decay": True}
+
+
+class AdamW(torch.optim.Optimizer):
+    """`torch.optim.AdamW` for the parameters of one optimized module.
+
+    `clip` limits the global L2 norm of the gradients, as `clip_grad_norm_` would. After each step,
+    `grad_norm` is that norm before clipping, and `skipped` tells whether an fp16 gradient overflowed.
+    """
+
+    _store: Store
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        *,
+        clip: float | None = None,
+    ) -> None:
+        if clip is not None and not clip >= 0:
+            raise ValueError(f"clip must be 0 or more, not {clip}")
+        self.clip = clip
+        self.grad_norm: float | None = None
+        self.skipped = False
+        self.loss_scale = 1.0
+        self._identity = object()
+        self._is_made = self._had_store = False
+        super().__init__(
+            params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, **FIXED}
+        )
+        if not hasattr(self, "_store"):
+            raise ValueError("optimizer got an empty parameter list")
+        self._is_made = True
+        self._choose_parameters()
+        self._store.before_call = weakref.WeakMethod(self._choose_parameters)  # Some may get frozen.
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        try:
+            check_group(self.param_groups[-1])
+            for parameter in self.param_groups[-1]["params"]:
+                is_stored = isinstance(parameter, StoredTensor)
+                if not is_stored or vars(self).setdefault("_store", parameter.store) is not parameter.store:
+                    raise Error(
+                        "memopt.AdamW takes the parameters of one optimized module\n"
+                        "hint: pass those of what memopt.optimize returned; others need a torch optimizer"
+                    )
+        except Exception:
+            self.param_groups.pop()
+            raise
+        if self._is_made:
+            self._choose_parameters()
+
+    def _parameters(self) -> Iterator[StoredTensor]:
+        return (parameter for group in self.param_groups for parameter in group["params"])
+
+    def _choose_parameters(self) -> None:
+        chosen = [parameter for parameter in self._parameters() if parameter.requires_grad]
+        if frozen := [parameter.key for parameter in chosen if not parameter.trained]:
+            raise Error(
+                f"{frozen[0]} was frozen when the module was optimized, so it has no gradient\n"
+                "hint: unfreeze it first; you can still freeze it afterwards"
+            )
+        self._store.model.update_only([parameter.key for parameter in chosen])
+
+    def _take_over(self) -> None:
+        """A new optimizer starts without moments, unless they come from a checkpoint."""
+        if self._store.optimizer not in (None, self._identity):
+            if self._had_store:
+                raise Error(
+                    "another optimizer has taken over this module\n"
+                    "hint: use one memopt.AdamW, with a parameter group for each setting"
+                )
+            self._store.model.load_optimizer_state([])
+        self._store.optimizer, self._had_store = self._identity, True
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._take_over()
+        self._choose_parameters()
+        model = self._store.model
+        for group in self.param_groups:
+            check_group(group)
+            values = group["lr"], *group["betas"], group["eps"], group["weight_decay"]
+            model.set_hyperparameters([parameter.key for parameter in group["params"]], *map(float, values))
+        model.set_clip(self.clip or 0.0)
+        self.grad_norm, self.skipped, self.loss_scale = model.update()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._store.model.zero_grad()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Host copies, in the form that `torch.optim.AdamW` has."""
+        self._take_over()
+        values = dict(self._store.model.optimizer_state())
+        try:
+            for parameter in self._parameters():
+                if f"{parameter.key}.step" in values:
+                    state = {
+                        name: values[f"{parameter.key}.{name}"] for name in ("step", "exp_avg", "exp_avg_sq")
+                    }
+                    self.state[parameter] = state | {"step": state["step"].float().reshape(())}
+            return super().state_dict()
+        finally:
+            self.state.clear()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        groups = state_dict["param_groups"]
+        if [len(group["params"]) for group in groups] != [
+            len(group["params"]) for group in self.param_groups
+        ]:
+            raise ValueError("the state dict's parameter groups do not match this optimizer's")
+        for group in groups:
+            check_group(group)
+        numbers = (number for group in groups for number in group["params"])
+        values = [
+            (f"{parameter.key}.{name}", torch.tensor(int(value)) if name == "step" else value)
+            for number, parameter in zip(numbers, self._parameters(), strict=True)
+            for name, value in state_dict["state"].get(number, {}).items()
+        ]
+        self._store.model.load_optimizer_state(values)
+        self._store.optimizer, self._had_store = self._identity, True
+        # The base class would move the moments to the device.
+        super().load_state_dict({"state": {}, "param_groups": groups})
+
+
+def check_group(group: dict[str, Any]) -> None:
+    for name in ("lr", "eps", "weight_decay"):
+        if not group[name] >= 0:
+            raise ValueError(f"{name} must be 0 or more, not {group[name]}")
+    if not all(0 <= beta < 1 for beta in group["betas"]):
+        raise ValueError(f"each beta must be at least 0 and below 1, not {group['betas']}")
+    for name, value in FIXED.items():
+        if group.get(name, value) != value:
+            raise ValueError(f"memopt.AdamW does not support {name}={group[name]}")

@@ -1,0 +1,5 @@
+# The build writes this module.
+
+VERSION: str
+TORCH_VERSION: str
+WITH_CUDA: bool

@@ -1,0 +1,163 @@
+"""`optimize`, and the module that it returns."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, Self, Unpack
+
+import torch
+from torch import Tensor, nn
+
+from memopt import _C, _exported
+from memopt._eager import EagerSource, weakly
+from memopt._errors import Error
+from memopt._options import Options, Settings, as_arguments
+from memopt._report import Report
+from memopt._script import ScriptSource
+from memopt._snapshot import NAMESPACES
+
+Source = EagerSource | ScriptSource
+
+
+def make_source(module: nn.Module | torch.export.ExportedProgram, settings: Settings) -> Source:
+    if isinstance(module, torch.export.ExportedProgram):
+        source = EagerSource(_exported.module_of(module), settings)
+        _exported.retarget(source.root, settings.device)
+        return source
+    if not isinstance(module, nn.Module):
+        raise TypeError(
+            f"cannot optimize a {type(module).__name__}\nhint: pass an nn.Module or ExportedProgram"
+        )
+    if isinstance(module, torch.jit.ScriptModule):
+        return ScriptSource(module, settings)
+    return EagerSource(module._modules.get("_orig_mod", module), settings)  # type: ignore[arg-type]
+
+
+def optimize(
+    module: nn.Module | torch.export.ExportedProgram,
+    example_inputs: tuple[Any, ...] | Mapping[str, Any] | Tensor,
+    **options: Unpack[Options],
+) -> "OptimizedModule":
+    """Plans `module` to run within `budget` bytes of device memory, such as "8GiB". It is left unchanged.
+
+    `example_inputs` are the arguments, or the keyword arguments, of the largest call that you will make.
+    Raises `BudgetError` if the budget is too small.
+    """
+    settings = Settings(options)
+    args, kwargs = as_arguments(example_inputs)
+    source = make_source(module, settings)
+    optimized = OptimizedModule(source, is_exported=isinstance(module, torch.export.ExportedProgram))
+    with settings.on_device():
+        source.store.model = source.start(_C.optimize, args, kwargs)
+    source.release_weights()
+    return optimized
+
+
+class OptimizedModule(nn.Module):
+    """Is called like the original, and has its attributes and submodules. The runtime holds the weights."""
+
+    _source: Source
+    _is_exported: bool
+
+    def __init__(self, source: Source, *, is_exported: bool) -> None:
+        super().__init__()
+        shared = (*NAMESPACES, "_non_persistent_buffers_set")
+        vars(self).update({name: vars(source.root)[name] for name in shared})
+        vars(self).update(_source=source, _is_exported=is_exported)
+        del vars(self)["training"]
+        # Methods such as `generate` call the copy of the original, which then comes here.
+        source.root._compiled_call_impl = weakly(source.__call__)
+
+    def __getattr__(self, name: str) -> Any:
+        if "_source" not in vars(self) or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._source.root, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self):
+            vars(self)[name] = value
+        else:
+            setattr(self._source.root, name, value)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._source(*args, **kwargs)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model runs, and where its results are."""
+        return torch.device(self._model.device())
+
+    @property
+    def _model(self) -> _C.Model:
+        return self._source.store.model
+
+    def train(self, mode: bool = True) -> Self:
+        if self._is_exported:
+            _exported.warn_of_fixed_mode(self._source.root, mode)
+        self._source.root.train(mode)
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._model.zero_grad()
+
+    def state_dict(  # type: ignore[override]
+        self, *, only_rank0: bool = False, dtype: torch.dtype | None = None, **kwargs: Any
+    ) -> dict[str, Any]:
+        """Copies on the host, under the original's keys. With `only_rank0`, other ranks get meta tensors."""
+        with self._source.holding(dict(self._model.state(only_rank0, dtype))):
+            return self._source.root.state_dict(**kwargs)
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """As for any module, but a state that is refused changes no weight. `assign` makes no difference."""
+        with self._source.store.writing_at_once():
+            return self._source.root.load_state_dict(state_dict, strict)
+
+    def static_module(self, *, only_rank0: bool = False, dtype: torch.dtype | None = None) -> Any:
+        """A plain module of the original's class on the host, with the present weights."""
+        return self._source.static_module(only_rank0, dtype)
+
+    def save_checkpoint(self, folder: str | os.PathLike[str]) -> None:
+        """Replaces the checkpoint in `folder`, whole or not at all. Only between updates."""
+        self._model.save_checkpoint(os.fspath(folder))
+
+    def load_checkpoint(self, folder: str | os.PathLike[str]) -> int:
+        """Restores weights, optimizer state and torch's generators. Returns how many updates it had made."""
+        self._model.load_checkpoint(os.fspath(folder))
+        self._source.store.optimizer = None
+        if isinstance(self._source, EagerSource):
+            self._source.attributes.restore()
+        return self._model.steps()
+
+    def report(self) -> Report:
+        return Report(**self._model.report())
+
+    def html_report(self, title: str = "model") -> str:
+        """One self-contained page that explains the plan. Solves it again at several budgets."""
+        return self._model.html_report(title)
+
+    def ir(self) -> str:
+        """The plan for the example inputs, as `.mir` text."""
+        return self._model.ir()
+
+    def trace_next_step(self) -> None:
+        """Times each call and copy of the next step, for `timeline`."""
+        self._model.trace_next_step()
+
+    def timeline(self) -> str:
+        """The predicted step, and the measured one if there is one, as JSON that Perfetto opens."""
+        return self._model.timeline()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        probe = torch.empty(0, device=self.device)
+        if (moved := fn(probe)).device != probe.device or moved.dtype != probe.dtype:
+            raise Error(
+                "an optimized module cannot be moved or converted\n"
+                "hint: pass device= and amp= to optimize, or convert its static_module()"
+            )
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise Error(
+            "an optimized module cannot be copied or pickled\nhint: use its static_module() or state_dict()"
+        )

@@ -1,0 +1,126 @@
+"""The keyword arguments of `optimize`, and their way to the extension."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypedDict
+
+import torch
+
+from memopt import _C
+from memopt._built import WITH_CUDA
+from memopt._errors import in_python_terms
+
+
+class Options(TypedDict, total=False):
+    budget: int | float | str | None
+    host_budget: int | float | str | None
+    device: str | torch.device
+    amp: Literal["auto", "bf16", "fp16", "off"] | torch.dtype
+    mode: Literal["auto", "planned", "paged"]
+    solver: Literal["async", "sync"]
+    recompute: Literal["auto", "always", "never"]
+    infer: bool
+    exact: bool
+    select: Callable[[Any], Any] | None
+    loss_scale: float
+    loss_scale_growth_interval: int
+    cuda_graphs: bool
+    process_group: "torch.distributed.ProcessGroup | Literal['auto'] | None"
+    reduce_in_fp32: bool
+    shard_parameters: float | None
+    offload_parameters: float | None
+    offload_optimizer: float | None
+    notice: Callable[[str], None]
+
+
+def print_notice(text: str) -> None:
+    print(f"mem-opt: {in_python_terms(text)}", file=sys.stderr)
+
+
+DEFAULTS: Options = {
+    "budget": None,
+    "host_budget": None,
+    "device": "auto",
+    "amp": "auto",
+    "mode": "auto",
+    "solver": "async",
+    "recompute": "auto",
+    "infer": False,
+    "exact": False,
+    "select": None,
+    "loss_scale": 65536.0,
+    "loss_scale_growth_interval": 2000,
+    "cuda_graphs": True,
+    "process_group": "auto",
+    "reduce_in_fp32": True,
+    "shard_parameters": None,
+    "offload_parameters": None,
+    "offload_optimizer": None,
+    "notice": print_notice,
+}
+AMP_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "off"}
+
+
+class Settings:
+    """Options with their defaults, checked."""
+
+    def __init__(self, given: Options) -> None:
+        if unknown := sorted(given.keys() - DEFAULTS.keys()):
+            raise TypeError(f"there is no option {unknown[0]!r}\nhint: choose from {', '.join(DEFAULTS)}")
+        options: dict[str, Any] = {**DEFAULTS, **given}
+        self.select: Callable[[Any], Any] | None = options["select"]
+        self.notice: Callable[[str], None] = options["notice"]
+        self.device = find_device(options["device"])
+        options["device"] = self.device.type
+        options["amp"] = AMP_NAMES.get(options["amp"], options["amp"])
+        options["process_group"] = find_group(options["process_group"])
+        for size in ("budget", "host_budget"):
+            if options[size] is None:
+                options[size] = "auto"
+            elif isinstance(options[size], float) and options[size] >= 2**10:
+                options[size] = int(options[size])  # A smaller one is more likely a share or GiB.
+        with self.on_device():
+            self.native = _C.Options(**options)
+
+    def on_device(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
+
+
+def find_device(given: str | torch.device) -> torch.device:
+    has_gpu = WITH_CUDA and torch.cuda.is_available()
+    kind, _, index = str(given).partition(":")
+    if kind == "cpu" or (kind == "auto" and not has_gpu):
+        return torch.device("cpu")
+    if kind not in ("auto", "cuda") or (index and not index.isdigit()):
+        raise ValueError(f"device cannot be '{given}'\nhint: choose one of auto, cuda, cuda:N, cpu")
+    if not has_gpu or int(index or 0) >= torch.cuda.device_count():
+        cause = "there is no such GPU" if WITH_CUDA else "memopt was built without CUDA"
+        raise ValueError(f"device cannot be '{given}': {cause}\nhint: use device='cpu'")
+    return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+
+
+def find_group(given: object) -> object:
+    distributed = torch.distributed
+    if given is None or (distributed.is_available() and isinstance(given, distributed.ProcessGroup)):
+        return given
+    if given != "auto":
+        raise TypeError(
+            f"process_group cannot be {given!r}\nhint: pass a group that this rank is in, or None"
+        )
+    if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
+        return distributed.group.WORLD
+    return None
+
+
+def as_arguments(example: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(example, Mapping):
+        return (), dict(example)
+    if isinstance(example, tuple | list):
+        return tuple(example), {}
+    if isinstance(example, torch.Tensor):
+        return (example,), {}
+    raise TypeError(
+        f"example_inputs cannot be a {type(example).__name__}\n"
+        "hint: pass a tuple of arguments, or a dict of keyword arguments"
+    )

@@ -1,0 +1,130 @@
+"""What torch and transformers do differently while mem-opt runs a forward.
+
+The changes last for that call and act on its thread alone. Each replaces something that callers look up at
+the time of the call, so it does not matter how they imported it.
+"""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+
+from memopt import _C
+
+LOCK = threading.RLock()
+
+
+class Patches(contextlib.ExitStack):
+    def replace(self, owner: object, name: str, new: Callable[..., Any]) -> None:
+        """`new` gets the old function before the arguments. Nothing happens if there is no such function."""
+        old, thread = getattr(owner, name, None), threading.get_ident()
+        if old is None:
+            return
+
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            return new(old, *args, **kwargs) if threading.get_ident() == thread else old(*args, **kwargs)
+
+        if name in vars(owner):
+            self.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            self.callback(delattr, owner, name)
+        setattr(owner, name, patched)
+
+
+@contextlib.contextmanager
+def patched(
+    paths: dict[int, str], rounded: set[int], need_precision: set[int], device: str
+) -> Iterator[None]:
+    """`paths` names the modules, and `rounded` has the weights that are 16-bit copies, all by their ids."""
+    with LOCK, Patches() as patches:
+        name_modules(patches, paths)
+        call_checkpoints_plainly(patches)
+        if rounded:
+            watch_autocast(patches, rounded, need_precision, device)
+        if _C.is_captured():
+            avoid_value_checks(patches)
+        else:
+            # These read memory outside any operator, and only a fresh result is sure to be there.
+            patches.replace(Tensor, "tolist", lambda old, tensor: old(tensor.clone()))
+            patches.replace(
+                Tensor, "numpy", lambda old, tensor, **kwargs: old(tensor.clone(), **kwargs).copy()
+            )
+        # It would move the weights, which cuDNN packs in each call instead.
+        patches.replace(nn.RNNBase, "flatten_parameters", lambda old, module: None)
+        # The fast path makes nested tensors.
+        patches.replace(torch.backends.mha, "get_fastpath_enabled", lambda old: False)
+        patches.enter_context(torch.jit.optimized_execution(False))
+        if "torch._dynamo" in sys.modules:
+            patches.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+def name_modules(patches: Patches, paths: dict[int, str]) -> None:
+    stack = [""]
+
+    def call(old: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        stack.append(paths.get(id(module), stack[-1]))
+        _C.enter_module(stack[-1])
+        try:
+            result = old(module, *args, **kwargs)
+        finally:
+            stack.pop()
+        _C.enter_module(stack[-1])  # After a failure, the message names the module that failed.
+        return result
+
+    patches.replace(nn.Module, "_call_impl", call)
+
+
+def call_checkpoints_plainly(patches: Patches) -> None:
+    """The solver chooses what to recompute. A checkpoint would rewind the generator behind its back."""
+
+    def reentrant(old: object, function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+        # Such a checkpoint gives its parameters no gradients either, unless an argument needs one.
+        needed = any(isinstance(value, Tensor) and value.requires_grad for value in args)
+        with torch.set_grad_enabled(needed and torch.is_grad_enabled()):
+            return function(*args)
+
+    checkpoint = torch.utils.checkpoint
+    patches.replace(checkpoint.CheckpointFunction, "apply", reentrant)
+    patches.replace(checkpoint, "_checkpoint_without_reentrant_generator", lambda *_, **__: iter([None]))
+
+
+def watch_autocast(patches: Patches, rounded: set[int], need_precision: set[int], device: str) -> None:
+    """Where the model sets autocast itself, it expects its weights in their own type."""
+    amp = torch.get_autocast_dtype(device)
+
+    def get(old: Callable[[nn.Module, str], Any], module: nn.Module, name: str) -> Any:
+        value = old(module, name)
+        if id(value) not in rounded or (
+            torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == amp
+        ):
+            return value
+        need_precision.add(id(value))
+        return value.float()
+
+    patches.replace(nn.Module, "__getattr__", get)
+
+
+def avoid_value_checks(patches: Patches) -> None:
+    def check(old: Callable[..., None], error: type, condition: Tensor, message: object = None) -> None:
+        if _C.is_constant(condition):
+            return old(error, condition, message)
+        return torch._assert_async(condition.all(), "a check in the model failed")
+
+    patches.replace(torch, "_check_tensor_all_with", check)
+    # transformers reads no values of a fake tensor. Where they follow from constants it may, so that it picks
+    # the same attention kernel as it does eagerly.
+    patches.replace(
+        sys.modules.get("transformers.utils.import_utils"),
+        "is_fake_tensor",
+        lambda old, value: old(value) or (isinstance(value, Tensor) and not _C.is_constant(value)),
+    )
+    # This keeps it from caching tensors for later calls.
+    patches.replace(
+        sys.modules.get("transformers.pytorch_utils"), "is_torchdynamo_compiling", lambda old: True
+    )

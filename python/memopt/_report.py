@@ -1,0 +1,32 @@
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Report:
+    """Facts about the plan for the example inputs. Copies and times are per step."""
+
+    mode: str  # "planned", or "paged": then sizes are measured, and no time is predicted.
+    paged_because: str
+    device: str
+    amp: str
+    budget_bytes: int
+    arena_bytes: int  # What the plan takes of the budget.
+    live_peak_bytes: int  # The most of that in use at once.
+    peak_bytes: int  # The most that any run has used; 0 until something runs.
+    resident_bytes: int  # The peak with no budget.
+    min_budget_bytes: int
+    context_bytes: int  # Device memory in use outside the budget.
+    host_bytes: int  # The process's peak.
+    planned_host_bytes: int
+    parameter_bytes: int
+    parameter_count: int
+    to_device_bytes: int
+    to_host_bytes: int
+    offloaded_bytes: int  # Of activations, like the next.
+    recomputed_bytes: int
+    categories: dict[str, int]  # What `live_peak_bytes` consists of.
+    capture_seconds: float
+    plan_seconds: float
+    predicted_step_seconds: float
+    lower_bound_seconds: float
+    bound_by: str

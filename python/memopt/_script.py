@@ -1,0 +1,82 @@
+"""A TorchScript module, which the runtime interprets itself."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from memopt import _C
+from memopt._errors import Error
+from memopt._options import Settings
+from memopt._snapshot import Snapshot, dotted
+from memopt._stored import Store, StoredTensor
+
+Made = TypeVar("Made")
+
+
+class ScriptSource:
+    def __init__(self, module: torch.jit.ScriptModule, settings: Settings) -> None:
+        if settings.select:
+            raise Error("`select` does not work with a ScriptModule\nhint: wrap it in an eager module")
+        self.store = Store()
+        self._settings = settings
+        self._original: torch.jit.ScriptModule | None = module
+        self._signature = _C.Signature(module._c)
+        self.root = self._outline(module, "", {})
+        self._modules = list(self.root.modules())
+        self._modes = [module.training for module in self._modules]
+
+    def _outline(self, module: nn.Module, path: str, stored: dict[Any, Any]) -> nn.Module:
+        """Plain modules with the same names, for `named_parameters` and `state_dict`."""
+        outline = nn.Module()
+        outline.training = getattr(module, "training", False)
+        for kind in ("_parameters", "_buffers"):
+            for name, tensor in getattr(module, kind).items():
+                if tensor is None:
+                    continue
+                view = tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.requires_grad
+                if view not in stored:
+                    like = (
+                        nn.Parameter(tensor.data, tensor.requires_grad) if kind == "_parameters" else tensor
+                    )
+                    stored[view] = StoredTensor.like(
+                        like, dotted(path, name), self.store, self._settings.device
+                    )
+                getattr(outline, kind)[name] = stored[view]
+        for name, child in module._modules.items():
+            outline._modules[name] = self._outline(child, dotted(path, name), stored)  # type: ignore[arg-type]
+        return outline
+
+    def start(self, entry: Callable[[Any, _C.Batch, _C.Options], Made], args: Any, kwargs: Any) -> Made:
+        assert self._original is not None
+        return entry(self._original._c, self._signature.bind(args, kwargs), self._settings.native)
+
+    def release_weights(self) -> None:
+        self._original = None
+
+    def _pass_on_mode(self) -> None:
+        modes = [module.training for module in self._modules]
+        if modes == self._modes:
+            return
+        if len(set(modes)) > 1:
+            raise Error(
+                "train() and eval() only work on the whole of an optimized ScriptModule\n"
+                "hint: set the modes of its parts before you optimize it"
+            )
+        self.store.model.train(modes[0])
+        self._modes = modes
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._pass_on_mode()
+        return self.store.call(self._signature.bind(args, kwargs))
+
+    @contextlib.contextmanager
+    def holding(self, values: dict[str, Tensor]) -> Iterator[None]:
+        with Snapshot(self.root).restored(lambda tensor: values[tensor.key]):  # type: ignore[attr-defined]
+            yield
+
+    def static_module(self, only_rank0: bool, dtype: torch.dtype | None) -> nn.Module:
+        self._pass_on_mode()
+        return torch.jit._recursive.wrap_cpp_module(self.store.model.static_module(only_rank0, dtype))

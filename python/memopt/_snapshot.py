@@ -1,0 +1,326 @@
+"""The Python state that a forward can reach from a module or its arguments.
+
+A plan is only valid for the state that it was captured in, and replaying it runs no Python. So that state is
+part of a plan's key, its tensors are inputs, and what forward does to it is undone and becomes a result.
+"""
+
+import collections
+import contextlib
+import copyreg
+import enum
+import logging
+import random
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from itertools import chain
+from operator import is_, methodcaller
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from memopt._stored import StoredTensor
+
+ATOMS = frozenset({type(None), bool, int, str, bytes, range, torch.dtype, torch.device, torch.Size})
+OPAQUE = (
+    type,
+    types.FunctionType,
+    types.MethodType,
+    types.ModuleType,
+    enum.Enum,
+    logging.Logger,
+    torch.fx.Graph,
+    torch._ops.OperatorBase,
+    torch._ops.OpOverloadPacket,
+)
+NAMESPACES = ("_modules", "_parameters", "_buffers")
+MISSING = object()
+
+
+class Cell(NamedTuple):
+    """Something mutable, whose contents can be read and written as a list."""
+
+    target: Any
+    read: Callable[[Any], list[Any]]
+    write: Callable[[Any, list[Any]], None]
+    place: str  # The attribute that holds it, or for a namespace the module.
+    is_namespace: bool = False
+
+
+def read_dict(target: dict[Any, Any]) -> list[Any]:
+    return [*target, *target.values()]
+
+
+def as_dict(contents: list[Any]) -> dict[Any, Any]:
+    half = len(contents) // 2
+    return dict(zip(contents[:half], contents[half:], strict=True))
+
+
+def write_dict(target: dict[Any, Any], contents: list[Any]) -> None:
+    base: Any = collections.OrderedDict if isinstance(target, collections.OrderedDict) else dict
+    base.clear(target)
+    for key, value in as_dict(contents).items():
+        base.__setitem__(target, key, value)
+
+
+def write_collection(target: Any, contents: list[Any]) -> None:
+    target.clear()
+    (target.update if isinstance(target, set) else target.extend)(contents)
+
+
+def slot_names(target: object) -> list[str]:
+    return copyreg._slotnames(type(target))  # type: ignore[attr-defined]
+
+
+def read_slots(target: object) -> list[Any]:
+    return [getattr(target, name, MISSING) for name in slot_names(target)]
+
+
+def write_slots(target: object, contents: list[Any]) -> None:
+    for name, value in zip(slot_names(target), contents, strict=True):
+        if value is not MISSING:
+            object.__setattr__(target, name, value)
+
+
+def read_scripted(module: Any) -> list[Any]:
+    names = {"training", *module._parameters.keys(), *module._buffers.keys()}
+    if hasattr(module, "_concrete_type"):
+        names |= module._concrete_type.get_attributes().keys()
+    return read_dict({name: module._c.getattr(name) for name in sorted(names) if module._c.hasattr(name)})
+
+
+def write_scripted(module: Any, contents: list[Any]) -> None:
+    for name, value in as_dict(contents).items():
+        module._c.setattr(name, value)
+
+
+def write_array(target: Any, contents: list[Any]) -> None:
+    if target.tobytes() != contents[0]:
+        target.flat = sys.modules["numpy"].frombuffer(contents[0], target.dtype)
+
+
+def is_generator(value: object) -> bool:
+    numpy = sys.modules.get("numpy.random")
+    kinds = (random.Random, torch.Generator, *((numpy.RandomState, numpy.Generator) if numpy else ()))
+    return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
+
+
+def is_python_object(value: object) -> bool:
+    """Whether its attributes are all of its state."""
+    make = type(value).__new__
+    return (
+        make is object.__new__ or isinstance(make, types.FunctionType) or type(value) is types.SimpleNamespace
+    )
+
+
+def same(left: list[Any], right: list[Any]) -> bool:
+    return len(left) == len(right) and all(map(is_, left, right))
+
+
+def dotted(path: str, name: object) -> str:
+    return f"{path}.{name}" if path else str(name)
+
+
+def substitute(value: Any, replace: Callable[[Tensor], Tensor]) -> Any:
+    """`value` with other tensors, as far as they are not in cells."""
+    if isinstance(value, Tensor):
+        return replace(value)
+    if isinstance(value, tuple):
+        items = [substitute(item, replace) for item in value]
+        return value if same(items, list(value)) else getattr(value, "_make", type(value))(items)
+    if isinstance(value, weakref.ref) and isinstance(target := value(), StoredTensor):
+        return weakref.ref(replace(target))  # An RNN tells by these whether its weights were replaced.
+    return value
+
+
+class Identity:
+    """Compares what has no usable equality, and keeps its address from being used again."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and other.value is self.value
+
+
+class Snapshot:
+    """Two snapshots with equal signatures list their objects, cells and tensors in the same order."""
+
+    def __init__(self, root: object, *, beyond_functions: bool = True) -> None:
+        self.objects: list[Any] = []
+        self.cells: list[Cell] = []
+        self.contents: list[list[Any]] = []
+        self.tensors: list[Tensor] = []  # Those that are not stored.
+        self.generators: list[Any] = []
+        self.paths: dict[int, str] = {}  # Of modules and tensors, by their ids.
+        self.numbers: dict[int, int] = {}  # Of objects, by their ids.
+        self._marks: list[object] = []
+        self._beyond_functions = beyond_functions
+        self._visit(root, "")
+        for cell in self.cells:  # It grows meanwhile.
+            self.contents.append(contents := cell.read(cell.target))
+            self._marks.append(len(contents))
+            if cell.is_namespace:
+                self._visit_namespace(as_dict(contents), cell.place)
+            else:
+                for value in contents:
+                    self._visit(value, cell.place)
+        self.signature = tuple(self._marks)
+        self._dicts = [cell.target for cell in self.cells if cell.read is read_dict]
+        self._others = [cell for cell in self.cells if cell.read is not read_dict]
+        self._seen = self._look()
+
+    def _visit_namespace(self, names: dict[str, Any], path: str) -> None:
+        for name, value in names.items():
+            self._marks.append(name)
+            if name in NAMESPACES and isinstance(value, dict):
+                self._add_namespace(value, path)
+            else:
+                self._visit(value, dotted(path, name))
+
+    def _add_namespace(self, names: dict[str, Any], path: str) -> None:
+        if self._is_new(names):
+            self.cells.append(Cell(names, read_dict, write_dict, path, is_namespace=True))
+
+    def _is_new(self, value: object) -> bool:
+        number = self.numbers.setdefault(id(value), len(self.objects))
+        self._marks.append((type(value), number))
+        if number < len(self.objects):
+            return False
+        self.objects.append(value)
+        return True
+
+    def _visit(self, value: Any, place: str) -> None:
+        kind = type(value)
+        numpy = sys.modules.get("numpy")
+        if kind in ATOMS:
+            self._marks.append((kind, value))
+        elif isinstance(value, float | complex | slice) or (numpy and isinstance(value, numpy.generic)):
+            self._marks.append((kind, repr(value)))
+        elif isinstance(value, StoredTensor):
+            self._marks.append((kind, value.key))
+        elif isinstance(value, tuple):
+            self._marks.append((kind, len(value)))
+            for item in value:
+                self._visit(item, place)
+        elif not self._is_new(value):
+            pass
+        elif isinstance(value, Tensor):
+            self._marks.append((value.shape, value.dtype, value.requires_grad, value.is_leaf))
+            self.tensors.append(value)
+            self.paths[id(value)] = place
+        elif numpy and isinstance(value, numpy.ndarray) and not value.dtype.hasobject:
+            self._marks.append((value.shape, value.dtype))
+            self.cells.append(Cell(value, lambda array: [array.tobytes()], write_array, place))
+        elif is_generator(value):
+            self._marks.append(Identity(value))
+            self.generators.append(value)
+        elif isinstance(value, nn.Module):
+            self._add_module(value, place)
+        elif isinstance(value, OPAQUE) or not self._add_cells(value, place):
+            self._marks.append(value if isinstance(value, types.MethodType | frozenset) else Identity(value))
+            if isinstance(value, types.FunctionType) and self._beyond_functions:
+                self._visit_collections_of(value, place)
+
+    def _add_module(self, module: nn.Module, path: str) -> None:
+        self.paths[id(module)] = path
+        if not isinstance(module, torch.jit.ScriptModule):
+            self._add_namespace(vars(module), path)
+            return
+        self.cells.append(Cell(module, read_scripted, write_scripted, path, is_namespace=True))
+        for name, child in module._modules.items():
+            self._visit(child, dotted(path, name))
+
+    def _add_cells(self, value: Any, place: str) -> bool:
+        """Returns whether they are all that there is to `value`."""
+        if isinstance(value, dict):
+            self.cells.append(Cell(value, read_dict, write_dict, place))
+        elif isinstance(value, list | set | collections.deque):
+            self.cells.append(Cell(value, list, write_collection, place))
+        elif not is_python_object(value):
+            return False
+        elif slot_names(value):
+            self.cells.append(Cell(value, read_slots, write_slots, place))
+        elif not hasattr(value, "__dict__"):
+            return False
+        if hasattr(value, "__dict__") and type(value) is not collections.OrderedDict:
+            self._visit(vars(value), place)
+        return True
+
+    def _visit_collections_of(self, function: types.FunctionType, place: str) -> None:
+        """A hook usually leaves what it saw in a list or dict of its surroundings."""
+        values = [function.__globals__.get(name) for name in function.__code__.co_names]
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):
+                values.append(cell.cell_contents)
+        for value in values:
+            if isinstance(value, list | dict | set | collections.deque):
+                self._visit(value, place)
+
+    def _look(self) -> tuple[list[int], list[Any]]:
+        filled = list(filter(None, self._dicts))
+        others = [cell.read(cell.target) for cell in self._others]
+        values = map(methodcaller("values"), filled)
+        sizes = [*map(len, self._dicts), *map(len, others)]
+        return sizes, [
+            *chain.from_iterable(filled),
+            *chain.from_iterable(values),
+            *chain.from_iterable(others),
+        ]
+
+    def is_current(self) -> bool:
+        """Many times faster than a new snapshot, but only true if no object has been replaced."""
+        sizes, items = self._look()
+        return sizes == self._seen[0] and same(items, self._seen[1])
+
+    def changes(self, since: list[list[Any]]) -> dict[int, list[Any]]:
+        """The present contents of each cell that differs, by its number."""
+        now = (cell.read(cell.target) for cell in self.cells)
+        return {number: new for number, new in enumerate(now) if differs(since[number], new)}
+
+    def places(self, changes: dict[int, list[Any]]) -> set[str]:
+        """The attributes that those changes concern."""
+        found = set()
+        for number, contents in changes.items():
+            cell = self.cells[number]
+            if not cell.is_namespace:
+                found.add(cell.place)
+                continue
+            old, new = as_dict(self.contents[number]), as_dict(contents)
+            for name in old.keys() | new.keys():
+                if differs([old.get(name, MISSING)], [new.get(name, MISSING)]):
+                    found.add(dotted(cell.place, name))
+        return found
+
+    def write(self, changes: dict[int, list[Any]]) -> None:
+        for number, contents in changes.items():
+            self.cells[number].write(self.cells[number].target, contents)
+
+    @contextlib.contextmanager
+    def restored(self, replace: Callable[[Tensor], Tensor]) -> Iterator[list[list[Any]]]:
+        """Brings this state back with other tensors, and yields its contents. Then undoes all changes."""
+        present = [cell.read(cell.target) for cell in self.cells]
+        wanted = [
+            [item if type(item) in ATOMS else substitute(item, replace) for item in contents]
+            for contents in self.contents
+        ]
+        try:
+            self.write({number: new for number, new in enumerate(wanted) if differs(present[number], new)})
+            yield wanted
+        finally:
+            self.write({number: present[number] for number in self.changes(present)})
+
+
+def differs(old: list[Any], new: list[Any]) -> bool:
+    if same(old, new):
+        return False
+    return len(old) != len(new) or not all(map(equal, old, new))
+
+
+def equal(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and (type(a) in ATOMS or type(a) is float) and a == b)

@@ -1,0 +1,20 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+# The build folder is the one that has the program.
+PROGRAM = os.environ.get("MEM_OPT") or Path(__file__).resolve().parents[2] / "build/bin/mem-opt"
+BUILD = Path(PROGRAM).parents[1]
+sys.path.insert(0, str(BUILD / "python"))
+
+
+@pytest.fixture
+def build():
+    return BUILD
+
+
+@pytest.fixture
+def child_environment():
+    return os.environ | {"PYTHONPATH": str(BUILD / "python")}

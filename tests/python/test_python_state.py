@@ -1,0 +1,232 @@
+"""What forward does in Python, where no plan sees it."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from twins import WIDTH, adamw, assert_close, batches, mean_square, mlp, optimize, train, train_both
+
+import memopt
+
+
+class Stateful(nn.Module):
+    def __init__(self, behaviour):
+        super().__init__()
+        self.layers = mlp(dropout=0.2)
+        self.behaviour = behaviour
+        self.register_buffer("scale", torch.ones(WIDTH))
+        self.total, self.count, self.history, self.table = torch.zeros(()), 0, [], None
+        self.own = random.Random(5)
+
+    def forward(self, x):
+        return self.behaviour(self, self.layers(x))
+
+
+def rebinds_buffer(self, y):
+    result = y * self.scale
+    self.scale = 0.5 * self.scale + y.detach().abs().mean(0)
+    return result
+
+
+def writes_plain_tensor(self, y):
+    self.total.data = self.total.data.to(y.device)
+    self.total.data.add_(y.detach().mean())
+    return y + self.total
+
+
+def fills_a_cache(self, y):
+    if self.table is None:
+        self.table = torch.linspace(0, 1, WIDTH, device=y.device)
+    return y * self.table
+
+
+def counts(self, y):
+    self.count += 1
+    return y / self.count
+
+
+def collects(self, y):
+    self.history.append(y.detach().mean())
+    return y + sum(self.history)
+
+
+def catches_the_refusal(self, y):
+    try:
+        return y * y.mean().item()
+    except RuntimeError:
+        return y
+
+
+def drops_no_layer(self, y):
+    return y * 0 if torch.rand([]) < 0.0 else self.layers(y)
+
+
+BEHAVIOURS = {
+    "rebinds a buffer": (rebinds_buffer, "planned"),
+    "writes to a plain tensor": (writes_plain_tensor, "planned"),
+    "fills a cache": (fills_a_cache, "planned"),
+    "drops no layer": (drops_no_layer, "planned"),
+    "makes a literal": (lambda self, y: y * torch.tensor([2.0] * WIDTH, device=y.device), "planned"),
+    "counts": (counts, "paged"),
+    "collects": (collects, "paged"),
+    "catches the refusal": (catches_the_refusal, "paged"),
+    "drops layers": (lambda self, y: y if torch.rand([]) < 0.5 else self.layers(y), "paged"),
+    "reads a list": (lambda self, y: y * y[0].tolist()[0], "paged"),
+    "draws from random": (lambda self, y: y * random.random(), "paged"),
+    "draws from numpy": (lambda self, y: y * np.random.rand(), "paged"),
+    "draws from its own": (lambda self, y: y * self.own.random(), "paged"),
+}
+
+
+@pytest.mark.parametrize("name", BEHAVIOURS)
+def test_follows_eager_when_forward(device, name):
+    behaviour, mode = BEHAVIOURS[name]
+    module = Stateful(behaviour)
+    model, eager = train_both(module, batches(9), device, expect=mode)
+    assert_close([model.count, model.total, model.history], [eager.count, eager.total, eager.history])
+    assert (module.count, module.total, module.history, module.table) == (0, 0, [], None)
+
+
+@pytest.mark.parametrize("behaviour", [rebinds_buffer, writes_plain_tensor, counts])
+def test_a_checkpoint_holds_what_forward_changed(behaviour, tmp_path):
+    model = optimize(Stateful(behaviour), batches()[0])
+    optimizer = adamw(model)
+    losses = []
+    for stage in ("start", "later"):
+        model.save_checkpoint(tmp_path / stage)
+        losses.append(train(model, batches(2), optimizer=optimizer))
+    fresh = optimize(Stateful(behaviour), batches()[0])
+    fresh.load_checkpoint(tmp_path / "later")
+    assert_close(train(fresh, batches(2)), losses[1])
+    model.load_checkpoint(tmp_path / "start")
+    assert_close(train(model, batches(2)), losses[0])
+
+
+def test_the_loop_may_change_attributes_and_modes(device):
+    module = nn.Sequential(mlp(dropout=0.1), nn.BatchNorm1d(WIDTH))
+    model, eager = train_both(module, batches(), device)
+    for one in (model, eager):
+        one.get_submodule("0.1.2").p = 0.6
+        one.get_submodule("1").eval()
+    assert_close(train(model, batches(), device), train(eager, batches(), device))
+
+
+def test_a_hook_hands_out_features(device):
+    seen = {}
+    module, x = mlp(), batches()[0][0]
+    module[1].register_forward_hook(lambda _, inputs, output: seen.update(features=output.detach()))
+    model = optimize(module, (x,), device)
+    assert seen == {}
+    for scale in (1, 2, 3):
+        model(x * scale)
+        actual = seen["features"]
+        assert_close(actual, mlp()[:2](x * scale))
+
+
+def keeps_a_loss(self, y):
+    self.penalty = y.abs().mean()
+    return y
+
+
+def test_a_loss_that_forward_leaves_in_an_attribute_has_gradients(device):
+    pair = optimize(Stateful(keeps_a_loss), batches()[0], device), Stateful(keeps_a_loss).to(device)
+    losses = [train(one, batches(), device, lambda y, one=one: mean_square(y) + one.penalty) for one in pair]
+    assert_close(*losses)
+
+
+def test_gradients_into_an_earlier_call_are_refused():
+    def recurs(self, y):
+        self.total = self.total + y.mean()
+        return y + self.total
+
+    model = optimize(Stateful(recurs), batches()[0])
+    model(*batches()[0])
+    with pytest.raises(memopt.Error, match="earlier call through total"):
+        model(*batches()[0])
+
+
+def test_a_lambda_that_refers_to_the_module_trains_it():
+    def make():
+        module = Stateful(None)
+        module.behaviour = lambda _, y: module.layers(y)
+        return module
+
+    assert_close(train(optimize(make(), batches()[0]), batches()), train(make(), batches()))
+
+
+def test_a_parameter_from_elsewhere_is_refused():
+    outside = nn.Linear(WIDTH, WIDTH)
+    with pytest.raises(memopt.Error, match="register it on the module"):
+        optimize(Stateful(lambda _, y: outside(y)), batches()[0])
+
+
+def test_changes_to_the_arguments_reach_the_caller(device):
+    class Changes(nn.Linear):
+        def forward(self, x, log):
+            log.append(x.relu_().sum())
+            return super().forward(x)
+
+    x, log = batches()[0][0].to(device), []
+    model = optimize(Changes(WIDTH, 1), (x, log), device)
+    assert log == [] and x.min() < 0
+    model(x, log)
+    assert x.min() == 0
+    assert_close(log, [x.sum()])
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, reentrant):
+        super().__init__()
+        self.first, self.rest, self.reentrant = nn.Linear(WIDTH, WIDTH), mlp(dropout=0.4), reentrant
+
+    def forward(self, x):
+        x = self.first(x)
+        for layer in self.rest:
+            x = checkpoint(layer, x, use_reentrant=self.reentrant)
+        return x
+
+
+@pytest.mark.parametrize("mode", ["planned", "paged"])
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_activation_checkpoints_with_dropout_give_eagers_gradients(device, reentrant, mode):
+    train_both(Checkpointed(reentrant), batches(), device, mode=mode, expect=mode)
+
+
+@pytest.mark.parametrize("mode", ["planned", "paged"])
+def test_a_region_without_autocast_has_exact_weights(device, mode):
+    class Router(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.expert = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+        def forward(self, x):
+            with torch.autocast(x.device.type, enabled=False):
+                scores = self.gate(x)
+            return scores, self.expert(x)
+
+    module, x = Router(), batches()[0][0]
+    scores, outputs = optimize(module, (x,), device, amp="bf16", mode=mode)(x)
+    assert (scores.dtype, outputs.dtype) == (torch.float32, torch.bfloat16)
+    assert_close(scores, module.gate(x), tolerance=1e-5)
+
+
+def test_recurrent_and_parametrized_layers(device):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm = nn.LSTM(WIDTH, WIDTH)
+            self.head = nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, WIDTH))
+            self.last = nn.utils.parametrizations.spectral_norm(nn.Linear(WIDTH, WIDTH))
+
+        def forward(self, x):
+            self.lstm.flatten_parameters()
+            return self.last(self.head(self.lstm(x)[0]))
+
+    module = Recurrent()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        model, eager = train_both(module, batches(), device)
+    assert_close(model.static_module()(*batches()[0]), copy.deepcopy(eager).cpu()(*batches()[0]))
