@@ -2,7 +2,7 @@ memopt_sources(sources)
 add_library(memopt SHARED ${sources})
 add_library(memopt::memopt ALIAS memopt)
 target_include_directories(memopt PUBLIC include)
-target_link_libraries(memopt PUBLIC torch PRIVATE memopt_frontend)
+target_link_libraries(memopt PUBLIC torch PRIVATE memopt_frontend memopt_report)
 target_compile_features(memopt PUBLIC cxx_std_20)
 memopt_glue(memopt)
 # With assertions, RecordFunction::inputs checks a flag that a release build of LibTorch never sets.

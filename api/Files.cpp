@@ -1,19 +1,38 @@
+#include "api/Plugin.h"
 #include "frontend/files/Batches.h"
 #include "frontend/files/ModuleFile.h"
 #include "memopt/memopt.h"
 #include "support/Failure.h"
 
 namespace memopt {
+namespace {
+
+bool isForInference(const std::string &plan) {
+  try {
+    return !plan.empty() && storedOptions(plan).infer;
+  } catch (const Error &) {
+    return false; // Whoever uses the plan reports it.
+  }
+}
+
+} // namespace
 
 ModelFile loadModel(const std::string &path) try {
   auto [module, plan] = frontend::readModule(path);
-  return {std::move(module), std::move(plan)};
+  ModelFile file = api::fromPlugin(module);
+  if (file.plan.empty())
+    file.plan = std::move(plan);
+  return file;
 } catch (const Failure &failure) {
   throw Error(failure.what());
 }
 
 void saveModel(const torch::jit::Module &module, const std::string &path, const std::string &plan) try {
-  frontend::writeModule(module, path, plan);
+  const torch::jit::Module plain = api::fromPlugin(module).module;
+  if (isForInference(plan))
+    frontend::writeModule(api::asPlugin(plain, plan), path, {});
+  else
+    frontend::writeModule(plain, path, plan);
 } catch (const Failure &failure) {
   throw Error(failure.what());
 }

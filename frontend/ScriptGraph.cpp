@@ -1,5 +1,9 @@
 #include "frontend/ScriptGraph.h"
 
+#include "frontend/files/PluginForm.h"
+#include "frontend/files/exported/Program.h"
+
+#include <ATen/autocast_mode.h>
 #include <torch/csrc/jit/api/function_impl.h>
 #include <torch/csrc/jit/ir/constants.h>
 #include <torch/csrc/jit/runtime/custom_operator.h>
@@ -21,6 +25,53 @@ c10::Symbol enterModuleOperator() {
       c10::AliasAnalysisKind::CONSERVATIVE)});
   (void)registration;
   return c10::Symbol::fromQualString("memopt::enter_module");
+}
+
+/// Sets autocast as a region of an exported program asks, and leaves the old setting in the region's object.
+/// So a second call undoes the first.
+void swapAutocast(jit::Stack &stack) {
+  const auto region = jit::pop(stack).toObject();
+  const c10::DeviceType device = Interceptor::current()->device().type();
+  if (!region->getAttr(exported::kFollowsDevice).toBool() &&
+      region->getAttr("device").toStringRef() != c10::DeviceTypeName(device, /*lower_case=*/true))
+    return;
+  const bool enabled = region->getAttr("_enabled").toBool();
+  const c10::ScalarType type = region->getAttr("fast_dtype").toScalarType();
+  region->setAttr("_enabled", at::autocast::is_autocast_enabled(device));
+  region->setAttr("fast_dtype", at::autocast::get_autocast_dtype(device));
+  // A cached cast is of the old type.
+  if (type != at::autocast::get_autocast_dtype(device))
+    at::autocast::clear_cache();
+  at::autocast::set_autocast_enabled(device, enabled);
+  at::autocast::set_autocast_dtype(device, type);
+}
+
+c10::Symbol swapAutocastOperator() {
+  static const jit::RegisterOperators *const registration = new jit::RegisterOperators({jit::Operator(
+      "memopt::swap_autocast(Any region) -> ()", swapAutocast, c10::AliasAnalysisKind::CONSERVATIVE)});
+  (void)registration;
+  return c10::Symbol::fromQualString("memopt::swap_autocast");
+}
+
+bool bordersAutocastRegion(const jit::Node *node) {
+  if (node->kind() != c10::prim::Enter && node->kind() != c10::prim::Exit)
+    return false;
+  const auto type = node->input(0)->type()->cast<c10::ClassType>();
+  return type && type->hasAttribute(exported::kFollowsDevice);
+}
+
+bool callsMethod(const jit::Node *node, const char *name) {
+  return node->kind() == c10::prim::CallMethod && node->s(c10::attr::name) == name;
+}
+
+/// A module that was loaded through the plugin is captured as the plain one.
+void bypassRunner(jit::Node *call) {
+  const std::vector<jit::Value *> inputs = call->input(2)->node()->inputs().vec();
+  call->removeInput(2);
+  call->removeInput(0);
+  for (jit::Value *input : inputs)
+    call->addInput(input);
+  call->s_(c10::attr::name, kPlainForward);
 }
 
 std::string attributePath(const jit::Value *object) {
@@ -55,6 +106,12 @@ void inlineCalls(jit::Block *block, const std::string &path) {
       const jit::WithInsertPoint before(node);
       node->replaceInput(0, graph.insert(c10::aten::clone, {node->input(0)}));
     }
+    if (bordersAutocastRegion(node)) {
+      graph.create(swapAutocastOperator(), {node->input(0)}, 0)->insertBefore(node);
+      continue;
+    }
+    if (callsMethod(node, kRunnerMethod))
+      bypassRunner(node);
     const jit::GraphFunction *callee = calleeOf(node);
     if (!callee)
       continue;
@@ -64,14 +121,16 @@ void inlineCalls(jit::Block *block, const std::string &path) {
     inlineCalls(body->block(), calleePath);
 
     const jit::WithInsertPoint here(node);
+    const bool isMark = callsMethod(node, exported::kModuleMark);
     const auto enter = [&](const std::string &module) {
-      if (calleePath != path)
+      if (calleePath != path || isMark)
         graph.insertNode(graph.create(enterModuleOperator(), {graph.insertConstant(module)}, 0));
     };
     enter(calleePath);
     const std::vector<jit::Value *> results =
         jit::insertGraph(graph, *body, node->inputs().slice(isMethod ? 0 : 1));
-    enter(path);
+    if (!isMark)
+      enter(path);
     for (size_t index = 0; index < results.size(); ++index)
       node->output(index)->replaceAllUsesWith(results[index]);
     node->destroy();

@@ -18,6 +18,8 @@ public:
   Kind kind();
   size_t version() const { return reader->version(); }
   bool has(const std::string &record) { return reader->hasRecord(record); }
+  std::vector<std::string> records() { return reader->getAllRecords(); }
+  size_t size(const std::string &record) { return reader->getRecordSize(record); }
   std::string text(const std::string &record);
 
   /// A record's bytes, mapped from the file where that is possible.

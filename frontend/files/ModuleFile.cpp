@@ -1,6 +1,7 @@
 #include "frontend/files/ModuleFile.h"
 
 #include "frontend/files/Archive.h"
+#include "frontend/files/exported/Program.h"
 #include "support/AtomicFile.h"
 #include "support/Failure.h"
 
@@ -13,14 +14,14 @@ namespace memopt::frontend {
 namespace {
 
 const std::string kPlanFile = "memopt/plan";
-const std::string kHowToMake = "in Python, torch.jit.trace(model, example_inputs).save(\"model.pt\")";
+const std::string kHowToMake =
+    "in Python, torch.jit.trace(model, example_inputs).save(\"model.pt\"), or torch.export.save";
 
-void requireTorchScript(Archive &archive, const std::string &path) {
+void requireModel(Archive &archive, const std::string &path) {
   switch (archive.kind()) {
   case Archive::Kind::TorchScript:
-    return;
   case Archive::Kind::Exported:
-    throw Failure(path + " is a torch.export program (.pt2), not a TorchScript module", kHowToMake);
+    return;
   case Archive::Kind::PickledModule:
     throw Failure(path + " is a pickled Python module, not a TorchScript one: its code is not in the file",
                   kHowToMake);
@@ -62,7 +63,9 @@ torch::jit::Module importModule(Archive &archive) {
 ModuleFile readModule(const std::string &path) {
   try {
     Archive archive(path, kHowToMake);
-    requireTorchScript(archive, path);
+    requireModel(archive, path);
+    if (archive.kind() == Archive::Kind::Exported)
+      return {exported::readProgram(archive, path)};
     std::string planRecord = "extra/" + kPlanFile;
     return {importModule(archive), archive.has(planRecord) ? archive.text(planRecord) : ""};
   } catch (const Failure &) {

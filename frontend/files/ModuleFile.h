@@ -14,6 +14,7 @@ struct ModuleFile {
 };
 
 /// What `torch::jit::load` gives for the CPU, but with tensors that are mapped from the file and not read.
+/// Also reads a `torch.export` archive.
 ModuleFile readModule(const std::string &path);
 
 /// Replaces `path` atomically, even if `module` is mapped from it.

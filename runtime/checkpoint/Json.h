@@ -15,7 +15,7 @@ struct Malformed : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-inline Json parseJson(const std::string &text) {
+inline Json parseJson(const std::string &text, int deepest = kDeepestJson) {
   // Measured first, because nlohmann's parser takes quadratic time when it is given a callback.
   int depth = 0;
   bool quoted = false;
@@ -27,7 +27,7 @@ inline Json parseJson(const std::string &text) {
       at += letter == '\\' ? 1 : 0;
     else if (letter == ']' || letter == '}')
       --depth;
-    else if ((letter == '[' || letter == '{') && ++depth > kDeepestJson)
+    else if ((letter == '[' || letter == '{') && ++depth > deepest)
       throw Malformed("it is nested too deeply");
   }
   Json value = Json::parse(text, nullptr, /*allow_exceptions=*/false);

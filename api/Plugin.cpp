@@ -1,0 +1,133 @@
+#include "api/Plugin.h"
+
+#include "frontend/files/PluginForm.h"
+#include "runtime/Tensors.h"
+#include "support/Failure.h"
+
+#include <c10/core/InferenceMode.h>
+#include <llvm/ADT/STLExtras.h>
+#include <llvm/ADT/ScopeExit.h>
+#include <torch/custom_class.h>
+
+#include <mutex>
+
+namespace memopt::api {
+namespace {
+
+constexpr int64_t kFormatVersion = 1;
+
+/// LibTorch's error for a class that it does not know gives the name, and nothing else can speak then.
+constexpr const char *kClassName = "import_memopt_or_load_libmemopt_before_loading_this_file";
+
+/// Tells whether a module's tensors have been replaced or written to.
+class WeightsStamp {
+public:
+  WeightsStamp() = default;
+  explicit WeightsStamp(const torch::jit::Module &module) {
+    for (const c10::IValue &attribute : module.attributes())
+      if (attribute.isTensor() && attribute.toTensor().defined())
+        add(attribute.toTensor());
+  }
+
+  bool operator==(const WeightsStamp &other) const { return marks == other.marks; }
+
+private:
+  void add(const at::Tensor &tensor) {
+    // A weak reference keeps the storage's address from being used again, but not its data.
+    storages.push_back(tensor.storage().getWeakStorageImpl());
+    marks.emplace_back(tensor.storage().unsafeGetStorageImpl(),
+                       tensor.is_inference() ? 0 : tensor._version());
+  }
+
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> storages;
+  std::vector<std::pair<const c10::StorageImpl *, int64_t>> marks;
+};
+
+class Runner final : public torch::CustomClassHolder {
+public:
+  explicit Runner(std::string plan) : plan(std::move(plan)) {}
+
+  c10::IValue run(const c10::IValue &self, const c10::IValue &arguments) {
+    const std::scoped_lock lock(mutex);
+    const c10::InferenceMode ordinaryTensors(false);
+    const c10::AutoGradMode noGradients(false);
+    const Inputs inputs = arguments.toTupleRef().elements().vec();
+    if (WeightsStamp now(self.toModule()); !model || now != stamp) {
+      model.reset(); // First, or there would be two arenas.
+      model = start(self.toModule(), inputs);
+      stamp = std::move(now);
+    }
+    const c10::IValue result = model->forward(inputs);
+    const std::vector<at::Tensor> given = runtime::tensorsIn(inputs);
+    if (given.empty() || !given.front().defined())
+      return result;
+    return runtime::mapTensors(result, [&](const at::Tensor &tensor) {
+      return tensor.defined() ? tensor.to(given.front().device()) : tensor;
+    });
+  }
+
+  c10::Dict<std::string, int64_t> report() {
+    const std::scoped_lock lock(mutex);
+    const Report figures = model ? model->report() : Report{};
+    c10::Dict<std::string, int64_t> named;
+    named.insert("budget_bytes", storedOptions(plan).budget.value_or(0));
+    named.insert("peak_bytes", figures.peakBytes);
+    named.insert("resident_bytes", figures.residentBytes);
+    named.insert("used_stored_plan", figures.usedStoredPlan);
+    return named;
+  }
+
+  const std::string plan;
+
+private:
+  Model start(const torch::jit::Module &module, const Inputs &example) const {
+    const torch::jit::Module unwrapped = frontend::withoutRunner(module);
+    // The plan is for evaluation mode. `optimize` copies the flags, so the caller's can be put back.
+    std::vector<torch::jit::Module> switched;
+    const auto restore = llvm::make_scope_exit([&] {
+      for (torch::jit::Module &part : switched)
+        part.setattr("training", true);
+    });
+    for (const torch::jit::Module &part : unwrapped.modules())
+      if (part.hasattr("training") && part.is_training())
+        switched.emplace_back(part).setattr("training", false);
+    Options options = storedOptions(plan);
+    options.plan = plan;
+    return optimize(unwrapped, example, options);
+  }
+
+  std::mutex mutex;
+  std::optional<Model> model;
+  WeightsStamp stamp;
+};
+
+using RunnerPtr = c10::intrusive_ptr<Runner>;
+using Stored = std::tuple<int64_t, std::string>;
+
+Stored store(const RunnerPtr &runner) { return {kFormatVersion, runner->plan}; }
+
+RunnerPtr restore(Stored stored) {
+  if (std::get<0>(stored) != kFormatVersion)
+    throw Failure("the module was planned by a newer version of mem-opt",
+                  "update mem-opt, or run `mem-opt optimize --infer` on the original module again");
+  return c10::make_intrusive<Runner>(std::move(std::get<1>(stored)));
+}
+
+const auto registration = torch::class_<Runner>("memopt", kClassName)
+                              .def(frontend::kRunnerMethod, &Runner::run)
+                              .def("report", &Runner::report)
+                              .def_pickle([](const RunnerPtr &runner) { return store(runner); },
+                                          [](Stored stored) { return restore(std::move(stored)); });
+
+} // namespace
+
+torch::jit::Module asPlugin(const torch::jit::Module &plain, const std::string &plan) {
+  return frontend::withRunner(plain, c10::make_intrusive<Runner>(plan));
+}
+
+ModelFile fromPlugin(const torch::jit::Module &module) {
+  const c10::IValue runner = frontend::runnerOf(module);
+  return {frontend::withoutRunner(module), runner.isNone() ? "" : runner.toCustomClass<Runner>()->plan};
+}
+
+} // namespace memopt::api

@@ -1,0 +1,1 @@
+memopt_layer(memopt_report memopt_passes)
