@@ -26,7 +26,7 @@ def test_llama_needs_under_a_fifth_of_its_resident_memory():
 def test_refusal_names_an_operator_and_the_exact_smallest_budget(name):
     model = case(name)
     run = on_cpu("train", model, "4KiB", "--steps", 1)
-    assert re.search(r"note: (aten|memopt)\.\w+", run.refused(TOO_SMALL))
+    assert re.search(r"note: (aten|fused|memopt)\.\w+", run.refused(TOO_SMALL))
     minimum = run.json["min_budget_bytes"]
 
     trains_as_eager(model, Settings("cpu"), budget=minimum)
