@@ -91,7 +91,7 @@ Compiled Compiler::compile(const Inputs &inputs, const StepKind &kind) {
   const Clock::time_point start = Clock::now();
   const std::shared_ptr<void> active = store.device().activate();
   frontend::Captured captured = captureStep(inputs, kind);
-  Rewriter rewriter(captured, {*profiler, store, options, machine, kind});
+  Rewriter rewriter(captured, {*profiler, store, options, machine, kind, captures});
   Compiled compiled = planCaptured(captured, rewriter, kind);
   compiled.captureTime = Clock::now() - start - compiled.planTime;
   return compiled;
@@ -100,7 +100,7 @@ Compiled Compiler::compile(const Inputs &inputs, const StepKind &kind) {
 Compiled Compiler::refresh(const Compiled &old, const Inputs &inputs, const StepKind &kind) {
   const std::shared_ptr<void> active = store.device().activate();
   frontend::Captured captured = captureStep(inputs, kind);
-  Rewriter rewriter(captured, {*profiler, store, options, machine, kind});
+  Rewriter rewriter(captured, {*profiler, store, options, machine, kind, captures});
   const ir::Graph &graph = rewriter.variant(old.tiles).graph;
   if (fingerprint(withoutScalars(graph)) != fingerprint(withoutScalars(old.captured.graph)))
     return planCaptured(captured, rewriter, kind);

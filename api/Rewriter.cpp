@@ -22,6 +22,9 @@ constexpr Bytes kWorthPricing{mib(64)};
 /// The candidates' widest tiles take at most these parts of the budget.
 constexpr int kTilesPerBudget[] = {12, 48};
 
+/// The store keeps every constant, and a model may be captured for ever new shapes.
+constexpr int64_t kCapturesThatFold = 32;
+
 /// Gives an unmeasured call its allocations, workspace and time. Returns whether its kernel makes the
 /// results that the rewrite expected.
 bool measure(ir::Graph &graph, ir::Node &call, frontend::Profiler &profiler) {
@@ -83,7 +86,7 @@ Rewriter::Rewriter(frontend::Captured &captured, const Context &context)
     : context(context), cleaned(std::exchange(captured.graph, {})) {
   passes::eliminateDeadCode(cleaned);
   // A model that counts its steps would get new constants, and with them a new plan, in every step.
-  if (captured.assignments.empty())
+  if (captured.assignments.empty() && context.captures <= kCapturesThatFold)
     foldConstants(captured.constants);
   tryRewrite(cleaned, context.profiler, [](ir::Graph &graph) {
     passes::elideCopies(graph);

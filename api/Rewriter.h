@@ -25,6 +25,7 @@ public:
     const Options &options;
     const solver::Machine &machine;
     const StepKind &kind;
+    int64_t captures; ///< Of this model so far.
   };
 
   /// Takes the graph out of `captured`, and moves its constants to the store.
