@@ -168,7 +168,8 @@ def cell(value: object) -> str:
 def table(rows: list[Row]) -> str:
     lines = [list(COLUMNS.values()), ["---"] * len(COLUMNS)]
     for row in rows:
-        for index, peer in enumerate(row.get("peers") or [{}]):
+        peers: list[runs.Result] = row.get("peers") or [{}]
+        for index, peer in enumerate(peers):
             values = {"speedup": peer["step_s"] / row["step_s"]} if index else dict(row)
             values |= {"peer_name": peer.get("peer"), "peer_step_s": peer.get("step_s")}
             values["peer_gib"] = peer.get("reserved_gib")
