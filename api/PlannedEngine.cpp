@@ -85,7 +85,9 @@ PlannedEngine::PlanPtr PlannedEngine::planFor(const Inputs &inputs, Purpose purp
                                               const std::optional<frontend::Places> &seeded) {
   interrupt();
   const bool loops = purpose == Purpose::Loop, widened = wide || (loops && summed);
-  const std::string key = keyOf(inputs, purpose, widened);
+  std::string key = keyOf(inputs, purpose, widened);
+  beginBatch(inputs, purpose, key);
+  key += share.key;
   // The results that got a gradient last time are the best guess for this time.
   auto found = plans.end();
   for (auto plan = plans.begin(); plan != plans.end(); ++plan)
@@ -105,7 +107,7 @@ PlannedEngine::PlanPtr PlannedEngine::planFor(const Inputs &inputs, Purpose purp
       kind.how.seeded = stale ? (*found)->compiled.captured.seeded : seeded.value_or(lastSeeded);
     }
     Compiled compiled =
-        stale ? planner.refresh((*found)->compiled, inputs, kind) : planner.compile(inputs, kind);
+        compileFor(share.isIdle() ? share.inputs : inputs, kind, stale ? &(*found)->compiled : nullptr);
     if (loops && !runtime::canStopAfterForward(compiled.planned))
       throw Failure("the plan mixes the forward and the backward pass",
                     "this is a fault in mem-opt; please report it");
@@ -117,6 +119,8 @@ PlannedEngine::PlanPtr PlannedEngine::planFor(const Inputs &inputs, Purpose purp
   }
   PlanPtr plan = *found;
   plan->lastUse = ++uses;
+  if (store.ranks() && uses > 1 && kindFor(purpose).how.train)
+    lastTrained = plan;
   if (plans.size() > kMostPlans)
     plans.erase(std::min_element(std::next(plans.begin()), plans.end(),
                                  [](const PlanPtr &a, const PlanPtr &b) { return a->lastUse < b->lastUse; }));
@@ -174,8 +178,13 @@ void PlannedEngine::activate(Plan &plan) {
 }
 
 void PlannedEngine::writeControls(const Plan &plan) const {
-  writeIfPresent(plan.executor->home(frontend::kSeedName), control->seed());
-  writeIfPresent(plan.executor->home(passes::kControlsName), control->controls());
+  writeIfPresent(plan.executor->home(frontend::kSeedName), control->seed() * share.weight);
+  writeIfPresent(plan.executor->home(passes::kPlainControlsName), Controls{});
+  Controls controls = control->controls();
+  // A backward pass that has been counted may still be queued, and about to fetch them.
+  if (paused && paused->stop == runtime::Stop::AfterBackward)
+    controls.firstBatch = batches == 1;
+  writeIfPresent(plan.executor->home(passes::kControlsName), controls);
   if (std::byte *rules = plan.executor->home(passes::kRulesName))
     control->writeRules(reinterpret_cast<Rule *>(rules));
 }
@@ -193,7 +202,7 @@ void PlannedEngine::begin(Plan &plan, const Inputs &inputs, runtime::Parts parts
   beforeWrites(plan.written);
   auto port = plan.compiled.captured.inputs.begin();
   for (const at::Tensor &input : runtime::tensorsIn(inputs)) {
-    if (!input.defined())
+    if (!input.defined() || share.isIdle())
       continue;
     const runtime::PlainDispatch plain;
     if (std::byte *home = plan.executor->home(port->buffer))
@@ -204,11 +213,11 @@ void PlannedEngine::begin(Plan &plan, const Inputs &inputs, runtime::Parts parts
   if (std::exchange(pending, nullptr))
     parts |= runtime::kDeferredUpdate;
   spans.reset();
-  plan.executor->begin(parts, std::exchange(tracing, false) ? &spans.emplace() : nullptr);
+  plan.executor->begin(parts, std::exchange(tracing, false) ? &spans.emplace() : nullptr, share.isIdle());
 }
 
 void PlannedEngine::runTo(Plan &plan, runtime::Stop stop, const runtime::Executor::Outside &outside) {
-  plan.executor->runTo(stop, outside);
+  runWithOthers([&] { plan.executor->runTo(stop, outside); });
   highest = std::max(highest, plan.executor->peak());
   if (stop == runtime::Stop::End && spans)
     measuredTimeline = passes::timeline(plan.compiled.planned, plan.compiled.summary.spans,
@@ -275,6 +284,8 @@ BatchResult PlannedEngine::train(const Inputs &inputs) {
   makeAssignments(*plan);
   BatchResult result = last ? finishUpdate(plan) : BatchResult{};
   result.loss = readResult(*plan).toTensor().item<double>();
+  if (store.ranks())
+    result.loss = meanLoss(*store.ranks(), share, result.loss);
   return result;
 }
 
@@ -289,10 +300,11 @@ c10::IValue PlannedEngine::evaluate(const Inputs &inputs, Purpose purpose, bool 
     result = readResult(*plan);
   }
   makeAssignments(*plan);
-  return result;
+  return share.isIdle() ? withoutRows(result, share) : result;
 }
 
 void PlannedEngine::settle() {
+  requireWholeState();
   interrupt();
   flush();
   store.arrange(store.residents());
@@ -332,6 +344,15 @@ Report PlannedEngine::report() const {
                 .boundBy = bound->resource};
   for (const auto &[role, size] : summary.atPeak)
     report.categories[categoryOf(role)] += size.count;
+  if (store.ranks()) {
+    report.categories["activations"] -= report.categories["gathered_parameters"] =
+        summary.gatheredAtPeak.count;
+    report.categories["temporaries"] -= report.categories["unreduced_gradients"] =
+        summary.unreducedAtPeak.count;
+    report.worldSize = store.ranks()->size();
+    report.gatheredBytes = summary.gathered.count;
+    report.reducedBytes = summary.reduced.count;
+  }
   return report;
 }
 

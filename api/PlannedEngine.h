@@ -3,6 +3,7 @@
 #pragma once
 
 #include "api/Engine.h"
+#include "api/RankShare.h"
 #include "runtime/Executor.h"
 
 #include <list>
@@ -68,6 +69,12 @@ private:
   void flush();
   c10::IValue readResult(const Plan &plan) const;
 
+  // PlannedShards.cpp
+  void beginBatch(const Inputs &inputs, Purpose purpose, const std::string &key);
+  Compiled compileFor(const Inputs &inputs, const StepKind &kind, const Compiled *old);
+  void runWithOthers(llvm::function_ref<void()> run);
+  void requireWholeState() const;
+
   // PlannedLoop.cpp
   void interrupt();
   void widenFor(const PlanPtr &plan);
@@ -82,6 +89,10 @@ private:
   std::optional<std::vector<passes::Span>> spans; ///< Of the run that is being traced.
   std::string measuredTimeline;
   mutable std::optional<passes::LowerBound> bound; ///< Of the example's plan.
+
+  RankShare share;      ///< Of the batch under way. Without ranks, all of it.
+  PlanPtr lastTrained;  ///< Set while the ranks' module buffers may differ.
+  bool spoiled = false; ///< A rank failed in mid-run, and the others went on without its part.
 
   std::optional<Paused> paused;
   PlanPtr summed;     ///< The plan that can apply the gradients which the caller's loop has summed.

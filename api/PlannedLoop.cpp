@@ -32,7 +32,8 @@ void PlannedEngine::widenFor(const PlanPtr &plan) {
   requireSameParameters(*plan);
   dropExecutors();
   plans.remove_if([&](const PlanPtr &other) { return other != plan && other != plans.front(); });
-  runtime::widenGradients(store, accumulated);
+  if (!store.ranks() || !options.reduceInFp32) // Otherwise they are wide already.
+    runtime::widenGradients(store, accumulated);
   wide = true;
   summed = plan;
 }
@@ -69,8 +70,10 @@ std::vector<at::Tensor> PlannedEngine::backward(ForwardPass &, const std::vector
   if (summed)
     requireSameParameters(*plan);
   OutsideMemory outside(plan->compiled.planned, store.device().where());
-  for (size_t index = 0; index < captured.seeded.size(); ++index)
-    outside.addInput(captured.seeds[index], gradients[captured.seeded[index]]);
+  for (size_t index = 0; index < captured.seeded.size(); ++index) {
+    const at::Tensor &gradient = gradients[captured.seeded[index]];
+    outside.addInput(captured.seeds[index], share.weight == 1 ? gradient : gradient.mul(share.weight));
+  }
   std::vector<at::Tensor> ofInputs;
   for (const std::optional<frontend::Port> &port : captured.inputGradients)
     ofInputs.push_back(port ? outside.addOutput(*port) : at::Tensor());
@@ -85,6 +88,10 @@ std::vector<at::Tensor> PlannedEngine::backward(ForwardPass &, const std::vector
     control->abandonUpdate();
     throw;
   }
+  // As under DistributedDataParallel, an input gets the gradient of its own rank's loss.
+  for (at::Tensor &gradient : ofInputs)
+    if (gradient.defined() && share.weight != 1)
+      gradient.div_(share.weight);
   paused->stop = Stop::AfterBackward;
   summed = plan;
   accumulated = plan->updated;
@@ -101,10 +108,10 @@ BatchResult PlannedEngine::update() {
     spans.reset();
     plan->executor->unpark(squares);
   }
+  writeControls(*plan);
   paused.reset();
   summed.reset();
   expectedBatches = std::exchange(batches, 0);
-  writeControls(*plan);
   plan->executor->refresh(passes::kControlsName);
   plan->executor->refresh(passes::kRulesName);
   runTo(*plan, Stop::End);

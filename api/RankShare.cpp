@@ -47,7 +47,7 @@ RankShare shareBatch(Ranks &ranks, const char *topic, const Inputs &inputs, cons
   const int64_t ownRows = rowsOf(inputs);
   const std::vector<std::string> messages =
       ranks.exchange(topic, c10::str(ownRows, ":", llvm::xxHash64(planKey), "|", describeShapes(inputs)));
-  RankShare share{inputs};
+  RankShare share;
   int64_t total = 0, most = 0;
   const llvm::StringRef expected = llvm::StringRef(messages.front()).split('|').second;
   for (int rank = 0; rank < ranks.size(); ++rank) {
@@ -59,6 +59,7 @@ RankShare shareBatch(Ranks &ranks, const char *topic, const Inputs &inputs, cons
                     "let batches differ only in their first dimension; pad sequences to one length");
     const int64_t rows = std::stoll(key.str());
     total += rows;
+    share.someAreIdle |= rows == 0;
     if (rows > most)
       std::tie(most, share.leader) = std::pair(rows, rank);
     share.key += key.str() + " ";
@@ -67,8 +68,9 @@ RankShare shareBatch(Ranks &ranks, const char *topic, const Inputs &inputs, cons
     throw Failure("the batch has no rows on any rank", "leave empty batches out");
   share.weight = static_cast<double>(ownRows) / static_cast<double>(total);
   if (share.isIdle())
-    for (c10::IValue &input : share.inputs)
-      input = runtime::mapTensors(input, [&](const at::Tensor &tensor) { return withRows(tensor, 0, most); });
+    for (const c10::IValue &input : inputs)
+      share.inputs.push_back(
+          runtime::mapTensors(input, [&](const at::Tensor &tensor) { return withRows(tensor, 0, most); }));
   return share;
 }
 

@@ -11,11 +11,11 @@ int64_t rowsOf(const Inputs &inputs);
 
 /// This rank's part in one batch.
 struct RankShare {
-  /// What to plan for. A rank with no rows follows a plan for the leader's.
-  Inputs inputs;
+  Inputs inputs;     ///< For a rank with no rows: zeros with the leader's, to plan for.
   std::string key;   ///< Equal on all ranks, and for batches that the same plans serve on each of them.
   double weight = 1; ///< Its rows over those of all ranks.
   int leader = 0;    ///< The first rank with the most rows. The others fit their plans to its plan.
+  bool someAreIdle = false;
 
   bool isIdle() const { return weight == 0; }
 };

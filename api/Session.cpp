@@ -1,5 +1,6 @@
 #include "api/Session.h"
 
+#include "api/Agreement.h"
 #include "api/PagedEngine.h"
 #include "api/Settings.h"
 #include "runtime/HostMemory.h"
@@ -17,6 +18,8 @@ Model::Impl::Impl(std::unique_ptr<frontend::Source> source, const Inputs &exampl
     : store(api::openDevice(given.device), given.ranks), options(api::resolve(given, store.device())),
       planner(std::move(source), options, store), exampleSize(example.size()) {
   const Purpose purpose = api::purposeOf(options);
+  if (options.ranks)
+    api::requireSameModel(store, planner, options);
   if (options.mode == Mode::Paged)
     startPaging("paged mode was asked for", example, purpose);
   withEngine(example, purpose, [&] {
@@ -44,6 +47,9 @@ void Model::Impl::withEngine(const Inputs &inputs, Purpose purpose, llvm::functi
 }
 
 void Model::Impl::startPaging(const std::string &reason, const Inputs &inputs, Purpose purpose) {
+  if (options.ranks)
+    throw Failure("a sharded model cannot run in paged mode, which it needs because " + reason,
+                  "train it in one process");
   spillLimit = planner.prepareForPaging();
   if (!control)
     control = api::makeUpdateControl(options, store.layout(), planner.tensors());

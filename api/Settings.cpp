@@ -1,5 +1,7 @@
 #include "api/Settings.h"
 
+#include "runtime/HostMemory.h"
+#include "runtime/ranks/Ranks.h"
 #include "support/Failure.h"
 
 #include <fnmatch.h>
@@ -73,6 +75,20 @@ Options resolve(Options options, const runtime::Device &device) {
     require(isNonNegative(group.learningRateFactor.value_or(1)), "a group's learning-rate factor",
             "0 or more");
   }
+
+  const Placement &placement = options.placement;
+  for (std::optional<double> share :
+       {placement.shardParameters, placement.offloadParameters, placement.offloadOptimizer})
+    require(isNonNegative(share.value_or(0)) && share.value_or(0) <= 1, "a share of the placement",
+            "from 0 to 1");
+  if (options.ranks && !options.ranks->serves(device.where()))
+    throw Failure("the ranks' process group has no backend for this device",
+                  "use nccl for CUDA and gloo for the CPU");
+  // Launchers say how many ranks share this machine.
+  if (const char *local = std::getenv("LOCAL_WORLD_SIZE");
+      options.ranks && !options.hostBudget && local && std::atoi(local) > 1)
+    options.hostBudget =
+        runtime::processMemory().count + runtime::availableHostMemory().count / std::atoi(local) / 100 * 97;
 
   const bool cuda = device.where().is_cuda();
   options.device = cuda ? Backend::Cuda : Backend::Cpu;

@@ -118,7 +118,9 @@ std::vector<Executor::Task> Executor::placeTasks() {
     if (node.kind != NodeKind::Call)
       continue;
     task.savesRandomState = node.draw >= 0 && replayed.contains(node.id);
-    if (node.op.starts_with("memopt."))
+    if (ir::isCollective(node))
+      task.call.emplace<PlacedCollective>(node, addresses, device.where());
+    else if (node.op.starts_with("memopt."))
       task.call = placeBuiltin(node, addresses);
     else
       task.call.emplace<PlacedCall>(plan, node, std::move(addresses), device.where());
@@ -185,7 +187,7 @@ void Executor::formBatches(std::vector<Task> tasks, bool useRecordings) {
     const auto *call = std::get_if<PlacedCall>(&task.call);
     const bool steersGenerator = task.savesRandomState || (node.replays && node.draw >= 0);
     const bool joins = node.lane == Lane::Compute && node.kind == NodeKind::Call && !steersGenerator &&
-                       (!call || call->canBeRecorded()) && task.poisons.empty();
+                       (!call || call->canBeRecorded()) && task.poisons.empty() && !ir::isCollective(node);
     if (node.lane == Lane::Compute && open && (!joins || open->parts != parts[index]))
       close();
     const bool extendsHostBatch = node.lane == Lane::Host && node.kind == NodeKind::Call &&
@@ -223,9 +225,9 @@ std::byte *Executor::home(llvm::StringRef name) const {
   return id ? homes[*id].get() : nullptr;
 }
 
-void Executor::begin(Parts parts, std::vector<passes::Span> *trace) {
+void Executor::begin(Parts parts, std::vector<passes::Span> *trace, bool idle) {
   assert(!run);
-  run = Run{parts, trace};
+  run = Run{parts, trace, idle};
 }
 
 void Executor::runTo(Stop stop, const Outside &outside) {
@@ -234,6 +236,7 @@ void Executor::runTo(Stop stop, const Outside &outside) {
     run.reset();
   });
   run->stop = stop;
+  run->promised = run->parts;
   run->outside.clear();
   for (const auto &[name, address] : outside)
     if (const std::optional<ir::BufferId> id = findPort(name))
@@ -252,6 +255,9 @@ void Executor::runTo(Stop stop, const Outside &outside) {
       return drain.release();
     }
     deliverTheRest();
+    // The caller may use the same group next, and on the host only waiting puts that in order.
+    if (store.ranks() && device.where().is_cpu())
+      device.wait(Lane::Compute, *device.record(Lane::Collective, false));
   }
   holdCallerBack(device);
   drain.release();
@@ -260,10 +266,12 @@ void Executor::runTo(Stop stop, const Outside &outside) {
 void Executor::queue(Batch &batch) {
   if (batch.waitsFor)
     return device.wait(batch.lane, *run->signals.at(*batch.waitsFor));
+  const bool isOwed = ir::isCollective(*batch.tasks.front().node) && run->next <= present().batch;
+  const bool runs = (batch.parts & (isOwed ? run->promised : run->parts)) != 0;
   try {
-    if ((batch.parts & run->parts) != 0 && !run->trace) {
+    if (runs && !run->trace) {
       runBatch(batch);
-    } else if ((batch.parts & run->parts) != 0) {
+    } else if (runs) {
       for (const Task &task : batch.tasks) {
         std::unique_ptr<Event> start = device.record(batch.lane, true);
         runTask(task);
@@ -305,6 +313,8 @@ void Executor::runBatch(Batch &batch) {
     for (const Task &task : batch.tasks)
       runTask(task);
   };
+  if (run->idle)
+    return runTasks();
   // The first run is a plain one, so that a single step does not pay for recordings.
   if (batch.recordable && ++batch.runs == 2) {
     batch.recording = device.capture(runTasks);
@@ -339,6 +349,9 @@ void Executor::runTask(const Task &task) {
   highest = std::max(highest, task.reach);
   if (isCopy(node))
     runCopy(task);
+  else if (const auto *collective = std::get_if<PlacedCollective>(&task.call))
+    device.communicate(
+        node.lane, [collective, ranks = store.ranks(), idle = run->idle] { collective->run(*ranks, idle); });
   else if (const auto *call = std::get_if<PlacedCall>(&task.call))
     runCall(task, *call);
   else if (const auto &work = std::get<OptimizerWork>(task.call); node.lane == Lane::Host)
@@ -348,6 +361,8 @@ void Executor::runTask(const Task &task) {
 }
 
 void Executor::runCall(const Task &task, const PlacedCall &call) {
+  if (run->idle)
+    return;
   const ir::Node &node = *task.node;
   if (task.savesRandomState)
     randomStates[node.id] = randomState(device.where());

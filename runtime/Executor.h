@@ -7,6 +7,7 @@
 #include "runtime/Device.h"
 #include "runtime/PlacedCall.h"
 #include "runtime/Store.h"
+#include "runtime/ranks/Collective.h"
 
 #include <atomic>
 #include <set>
@@ -29,7 +30,8 @@ public:
   using Outside = std::map<std::string, std::byte *>;
 
   /// Starts a run of the nodes that serve `parts`. Until it has ended, the store is the run's alone.
-  void begin(Parts parts, std::vector<passes::Span> *trace = nullptr);
+  /// An `idle` rank takes part in the collectives and the update, but runs none of the model's calls.
+  void begin(Parts parts, std::vector<passes::Span> *trace = nullptr, bool idle = false);
 
   /// Queues the run's nodes up to `stop`, and puts the caller's stream behind them. Only `Stop::End` waits
   /// for the lanes. If a kernel rejects its input the run ends, but a deferred update is still finished
@@ -65,7 +67,7 @@ private:
   /// A call or copy with its addresses.
   struct Task {
     const ir::Node *node = nullptr;
-    std::variant<std::monostate, PlacedCall, OptimizerWork> call;
+    std::variant<std::monostate, PlacedCall, OptimizerWork, PlacedCollective> call;
     std::byte *onDevice = nullptr, *onHost = nullptr; ///< For a copy.
     Bytes reach;                                      ///< The end of its highest arena range.
     bool savesRandomState = false;
@@ -103,7 +105,9 @@ private:
   struct Run {
     Parts parts = 0;
     std::vector<passes::Span> *trace = nullptr;
-    size_t next = 0; ///< A batch.
+    bool idle = false;
+    Parts promised = 0; ///< The collectives that other ranks count on, even after a failure here.
+    size_t next = 0;    ///< A batch.
     Stop stop = Stop::AfterForward;
     std::unordered_map<ir::NodeId, std::unique_ptr<Event>> signals;
     std::unordered_map<ir::BufferId, std::byte *> outside; ///< Until the next stop.

@@ -3,6 +3,8 @@
 
 #include "runtime/Executor.h"
 
+#include <llvm/ADT/STLExtras.h>
+
 #include <algorithm>
 #include <cstring>
 #include <numeric>
@@ -33,6 +35,15 @@ void Executor::findStops(const std::vector<Task> &tasks) {
         if (operand.changes() && node.lane != Lane::Host)
           fill(operand.buffer, index);
     }
+    // A buffer that only waits for its Free is as good as gone.
+    std::map<ir::BufferId, bool> usedAgain;
+    for (const ir::Node &node : llvm::drop_begin(plan.nodes, place.node)) {
+      usedAgain.try_emplace(node.buffer, node.kind == NodeKind::Offload);
+      for (const ir::Operand &operand : node.operands)
+        if (node.lane != Lane::Host)
+          usedAgain.try_emplace(operand.buffer, true);
+    }
+    std::erase_if(place.held, [&](const auto &entry) { return !usedAgain[entry.first]; });
   }
 }
 
@@ -68,6 +79,7 @@ void Executor::refresh(llvm::StringRef name) {
   const auto held = id ? present().held.find(*id) : present().held.end();
   if (held == present().held.end())
     return;
+  const std::shared_ptr<void> active = device.activate();
   device.wait(Lane::Compute, *device.record(Lane::ToDevice, false));
   device.copy(Lane::Compute, Direction::ToDevice, held->second.address, homes[*id].get(),
               plan.buffers[*id].size);
@@ -78,11 +90,13 @@ void Executor::refresh(llvm::StringRef name) {
 const ir::Node *Executor::finishCall() const {
   const auto found =
       std::ranges::find_if(plan.nodes, [](const ir::Node &node) { return node.op == ir::builtin::kFinish; });
-  return found == plan.nodes.end() ? nullptr : &*found;
+  // A rank whose shards get no gradient has no partial sums.
+  return found == plan.nodes.end() || ir::elementCount(found->operands.front()) == 0 ? nullptr : &*found;
 }
 
 double Executor::park(bool accumulates) {
   assert(run->stop == Stop::AfterBackward);
+  const std::shared_ptr<void> active = device.activate();
   device.synchronize();
   for (const auto &[id, held] : present().held)
     if (const ir::Buffer &buffer = plan.buffers[id]; buffer.role == ir::Role::Gradient && !accumulates)
@@ -103,6 +117,7 @@ double Executor::park(bool accumulates) {
 }
 
 void Executor::unpark(double squares) {
+  const std::shared_ptr<void> active = device.activate();
   begin(kUpdate);
   runTo(Stop::AfterBackward);
   device.synchronize();

@@ -139,6 +139,9 @@ Json toJson(const Report &report) {
           {"state_resident_bytes", report.stateResidentBytes},
           {"state_streamed_bytes", report.stateStreamedBytes},
           {"state_on_host_bytes", report.stateOnHostBytes},
+          {"world_size", report.worldSize},
+          {"gathered_bytes", report.gatheredBytes},
+          {"reduced_bytes", report.reducedBytes},
           {"categories", report.categories},
           {"used_stored_plan", report.usedStoredPlan},
           {"capture_seconds", report.captureSeconds},
@@ -157,7 +160,7 @@ Json describe(const Model &model, const Json &additions, const Arguments &argume
     return result;
   if (!arguments.report.empty()) {
     const std::string title = std::filesystem::path(arguments.file).filename().string();
-    // writeFile(arguments.report, model.htmlReport(title.empty() ? "demo" : title));
+    writeFile(arguments.report, model.htmlReport(title.empty() ? "demo" : title));
   }
   if (!arguments.timeline.empty() && result["mode"] == "paged")
     printLine("note: paged mode has no timeline, so " + arguments.timeline + " is not written");

@@ -86,6 +86,10 @@ void printPlan(const Json &result) {
   std::string copies =
       listSizes(result, {{"to_device_bytes", "to the device"}, {"to_host_bytes", "to the host"}});
   printRow("copies per step", copies.empty() ? "none" : copies);
+  if (const std::string sizes =
+          listSizes(result, {{"gathered_bytes", "gathered"}, {"reduced_bytes", "reduced"}});
+      !sizes.empty())
+    printRow("collectives", sizes + ", at a world size of " + result.at("world_size").dump());
   printRow("host memory", listSizes(result, {{"planned_host_bytes", "for the plan"},
                                              {"host_bytes", "at this process's peak"}}));
   printRow("prepared in", toString(secondsAt(result, "capture_seconds") + secondsAt(result, "plan_seconds")));

@@ -167,7 +167,9 @@ struct Report {
   int64_t toDeviceBytes = 0, toHostBytes = 0;
   int64_t offloadedBytes = 0, recomputedBytes = 0;                              ///< Activations.
   int64_t stateResidentBytes = 0, stateStreamedBytes = 0, stateOnHostBytes = 0; ///< By where it is updated.
-  std::map<std::string, int64_t> categories; ///< What `livePeakBytes` consists of.
+  std::map<std::string, int64_t> categories;   ///< What `livePeakBytes` consists of.
+  int worldSize = 1;                           ///< Sizes and times are those of this rank.
+  int64_t gatheredBytes = 0, reducedBytes = 0; ///< Whole chunks that pass through collectives.
   bool usedStoredPlan = false;
   double captureSeconds = 0; ///< Capturing and profiling.
   double planSeconds = 0;    ///< Solving, packing and verifying.
