@@ -152,7 +152,10 @@ py::dict describe(const Report &report) {
            {"to_device_bytes", report.toDeviceBytes},
            {"to_host_bytes", report.toHostBytes},
            {"offloaded_bytes", report.offloadedBytes},
-           {"recomputed_bytes", report.recomputedBytes}})
+           {"recomputed_bytes", report.recomputedBytes},
+           {"world_size", report.worldSize},
+           {"gathered_bytes", report.gatheredBytes},
+           {"reduced_bytes", report.reducedBytes}})
     fields[name] = count;
   fields["capture_seconds"] = report.captureSeconds;
   fields["plan_seconds"] = report.planSeconds;

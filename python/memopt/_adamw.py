@@ -78,7 +78,7 @@ class AdamW(torch.optim.Optimizer):
                 f"{frozen[0]} was frozen when the module was optimized, so it has no gradient\n"
                 "hint: unfreeze it first; you can still freeze it afterwards"
             )
-        self._store.model.update_only([parameter.key for parameter in chosen])
+        self._store.update_only([parameter.key for parameter in chosen])
 
     def _take_over(self) -> None:
         """A new optimizer starts without moments, unless they come from a checkpoint."""

@@ -4,9 +4,9 @@ and a lambda that refers to the module refers to the copy."""
 import contextlib
 import copy
 import functools
+import operator
 import types
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,25 +36,19 @@ def copy_module(root: nn.Module, replacements: dict[int, Tensor]) -> nn.Module:
         elif id(value) not in with_cells and not is_copyable(value, with_cells):
             copies[id(value)] = value
 
-    closures: dict[int, tuple[types.CellType, Any]] = {}
+    closures = Closures(snapshot.numbers.keys() | replacements.keys(), copies)
     for value in snapshot.objects:
-        if isinstance(value, types.FunctionType):
-            copies[id(value)] = rebind(value, lambda held: is_part(held, snapshot, replacements), closures)
+        closures.reaches_copy(value)
     modules = [value for value in snapshot.objects if isinstance(value, nn.Module)]
     for module in modules:
         if not isinstance(module, torch.jit.ScriptModule):
             vars(copies[id(module)]).update(copy.deepcopy(vars(module), copies))
-    for cell, held in closures.values():
+    for cell, held in closures.cells.values():
         cell.cell_contents = copy.deepcopy(held, copies)
     for module in modules:
         if isinstance(module, torch.fx.GraphModule):
             copies[id(module)].graph = copies[id(module)].graph  # Takes it over, and compiles it.
     return copies[id(root)]
-
-
-def is_part(value: object, snapshot: Snapshot, replacements: dict[int, Tensor]) -> bool:
-    is_code = isinstance(value, type | types.FunctionType)
-    return not is_code and (id(value) in snapshot.numbers or id(value) in replacements)
 
 
 def is_copyable(value: object, with_cells: set[int]) -> bool:
@@ -64,24 +58,42 @@ def is_copyable(value: object, with_cells: set[int]) -> bool:
     return id(getattr(value, "__dict__", None)) in with_cells
 
 
-def rebind(
-    function: types.FunctionType,
-    is_copied: Callable[[object], bool],
-    closures: dict[int, tuple[types.CellType, Any]],
-) -> types.FunctionType:
-    """Gives the function new cells for what is copied. `closures` collects them, with their old contents."""
-    cells = list(function.__closure__ or ())
-    for index, cell in enumerate(cells):
-        with contextlib.suppress(ValueError):
-            if is_copied(cell.cell_contents):
-                cells[index] = closures.setdefault(id(cell), (types.CellType(), cell.cell_contents))[0]
-    if all(new is old for new, old in zip(cells, function.__closure__ or (), strict=True)):
-        return function
-    made = types.FunctionType(
-        function.__code__, function.__globals__, None, function.__defaults__, tuple(cells)
-    )
-    made.__kwdefaults__ = function.__kwdefaults__
-    return functools.update_wrapper(made, function)  # type: ignore[return-value]
+class Closures:
+    """Gives each function that closes over something copied a twin with new cells, which are still empty."""
+
+    def __init__(self, copied: set[int], copies: dict[int, Any]) -> None:
+        self.cells: dict[int, tuple[types.CellType, Any]] = {}  # With the old contents, by the old cell's id.
+        self._copied, self._copies = copied, copies
+        self._seen: set[int] = set()
+
+    def reaches_copy(self, value: object) -> bool:
+        if isinstance(value, types.MethodType):
+            return self.reaches_copy(value.__self__)
+        if isinstance(value, functools.partial):
+            parts = value.func, *value.args, *value.keywords.values()
+            return sum(map(self.reaches_copy, parts)) > 0
+        if not isinstance(value, types.FunctionType):
+            return id(value) in self._copied and self._copies.get(id(value)) is not value
+        if id(value) not in self._seen:
+            self._seen.add(id(value))
+            self._copies[id(value)] = value
+            self._copies[id(value)] = self._twin_of(value)
+        return self._copies[id(value)] is not value
+
+    def _twin_of(self, function: types.FunctionType) -> Any:
+        old = function.__closure__ or ()
+        cells = list(old)
+        for index, cell in enumerate(old):
+            with contextlib.suppress(ValueError):  # It is empty.
+                if self.reaches_copy(held := cell.cell_contents):
+                    cells[index] = self.cells.setdefault(id(cell), (types.CellType(), held))[0]
+        if all(map(operator.is_, cells, old)):
+            return function
+        twin = types.FunctionType(
+            function.__code__, function.__globals__, None, function.__defaults__, tuple(cells)
+        )
+        twin.__kwdefaults__ = function.__kwdefaults__
+        return functools.update_wrapper(twin, function)
 
 
 def copy_scripted(module: torch.jit.ScriptModule, copies: dict[int, Any]) -> None:

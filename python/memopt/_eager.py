@@ -27,6 +27,7 @@ from memopt._stored import Store, StoredTensor
 
 Made = TypeVar("Made")
 MOST_SIGNATURES = 64  # More than the runtime keeps plans.
+MANY_PLANS = 20
 MOST_NEW_STATES = 6  # In a row. Beyond that, planning each of them would cost more than paging.
 
 
@@ -84,11 +85,12 @@ class EagerSource:
         self.attributes = ChangedAttributes(self.root, settings.notice)
         self._number_state, self._number_call = Numbering(), Numbering()
         self._state: tuple[Snapshot, int] | None = None
+        self._plans = 0
         self._new_states, self._last_changed = 0, ""
         self._calls: weakref.WeakSet[Call] = weakref.WeakSet()
         self._raised: BaseException | None = None
         self._need_precision: set[int] = set()
-        self._is_starting = False
+        self._is_starting = self._warned = False
 
     def start(
         self, entry: Callable[[_C.Callable, _C.Batch, _C.Options], Made], args: Any, kwargs: dict[str, Any]
@@ -145,6 +147,12 @@ class EagerSource:
         self._new_states = self._new_states + 1 if self._number_state.count > states else 0
         inputs = Snapshot([tuple(args), kwargs])
         call = Call(self._number_call((self._state[1], inputs.signature)), self._state[0], inputs)
+        if self._plans > MANY_PLANS and not self._warned:
+            self._warned = True
+            self._settings.notice(
+                f"the model has been planned {MANY_PLANS} times, once for each new shape or Python value; "
+                "pad batches to a few shapes, and pass a number that changes as a tensor"
+            )
         self._calls.add(call)
         return call
 
@@ -166,6 +174,7 @@ class EagerSource:
 
     def _forward(self, number: int, tensors: list[Tensor]) -> tuple[list[Tensor], Outcome]:
         self._raised = None
+        self._plans += _C.is_captured()
         needed = len(self._need_precision)
         try:
             try:

@@ -29,7 +29,7 @@ def make_source(module: nn.Module | torch.export.ExportedProgram, settings: Sett
         )
     if isinstance(module, torch.jit.ScriptModule):
         return ScriptSource(module, settings)
-    return EagerSource(module._modules.get("_orig_mod", module), settings)  # type: ignore[arg-type]
+    return EagerSource(module, settings)
 
 
 def optimize(

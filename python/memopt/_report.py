@@ -24,6 +24,9 @@ class Report:
     to_host_bytes: int
     offloaded_bytes: int  # Of activations, like the next.
     recomputed_bytes: int
+    world_size: int  # Sizes and times are those of this rank.
+    gathered_bytes: int  # Whole chunks that pass through collectives, like the next.
+    reduced_bytes: int
     categories: dict[str, int]  # What `live_peak_bytes` consists of.
     capture_seconds: float
     plan_seconds: float

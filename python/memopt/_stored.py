@@ -22,11 +22,17 @@ class Store:
         self.optimizer: object = None  # Identifies the one whose moments the model holds.
         self.before_call: weakref.WeakMethod[Callable[[], None]] | None = None
         self._writes: dict[str, Tensor] | None = None
+        self._updated: list[str] | None = None
 
     def call(self, batch: _C.Batch) -> Any:
         if self.before_call and (prepare := self.before_call()):
             prepare()
         return self.model.call(batch)
+
+    def update_only(self, names: list[str]) -> None:
+        if names != self._updated:
+            self.model.update_only(names)
+            self._updated = names
 
     def write(self, name: str, value: Tensor) -> None:
         if self._writes is None:

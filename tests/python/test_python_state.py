@@ -158,6 +158,32 @@ def test_a_lambda_that_refers_to_the_module_trains_it():
     assert_close(train(optimize(make(), batches()[0]), batches()), train(make(), batches()))
 
 
+def test_wrapped_and_compiled_forwards_use_the_optimized_weights():
+    def doubled(forward):
+        return lambda x: 2 * forward(x)
+
+    def make(convert):
+        module = mlp()
+        module[0].forward = doubled(doubled(module[0].forward))
+        module[1] = convert(module[1])
+        return convert(module)
+
+    model = optimize(make(lambda module: torch.compile(module, backend="eager")), batches()[0])
+    assert_close(train(model, batches()), train(make(lambda module: module), batches()))
+
+
+def test_a_number_that_keeps_changing_gets_a_notice():
+    class Scaled(nn.Linear):
+        def forward(self, x, scale):
+            return super().forward(x) * scale
+
+    module, (x,), notices = Scaled(WIDTH, 1), batches()[0], []
+    model = optimize(module, (x, 0), infer=True, notice=notices.append)
+    for scale in range(25):
+        assert_close(model(x, scale), module(x, scale))
+    assert len(notices) == 1 and "as a tensor" in notices[0]
+
+
 def test_a_parameter_from_elsewhere_is_refused():
     outside = nn.Linear(WIDTH, WIDTH)
     with pytest.raises(memopt.Error, match="register it on the module"):
