@@ -3,6 +3,7 @@
 
 #include <llvm/ADT/STLExtras.h>
 
+#include <cmath>
 #include <numeric>
 
 namespace memopt::report {
@@ -31,6 +32,8 @@ Costs costsOf(const Schedule &schedule) {
 
 /// A flag that gives at least `size`.
 std::string budgetFlag(Bytes size) {
+  if (size.count >= int64_t{4} << 30)
+    return code(format("--budget {0:f1}GiB", std::ceil(ratio(size, Bytes{1 << 30}) * 10) / 10));
   const bool isSmall = size.count < (16 << 20);
   const int64_t unit = isSmall ? 1 << 10 : 1 << 20;
   return code(format("--budget {0}{1}", roundUp(size.count, unit) / unit, isSmall ? "KiB" : "MiB"));

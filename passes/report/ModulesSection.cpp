@@ -14,7 +14,7 @@ constexpr std::array<Key, kFateCount> kKeys{{{"teal", "kept"},
                                              {"sky", "streamed"},
                                              {"teal", "resident"},
                                              {"sky", "streamed"},
-                                             {"violet", "updated on the CPU"}}};
+                                             {"violet", "on the CPU"}}};
 
 struct Column {
   const char *heading;
@@ -60,8 +60,7 @@ public:
     for (const Column &column : columns)
       head += format("<div>{0}{1}</div>", column.heading,
                      legend({&kKeys[static_cast<size_t>(column.first)], column.count}));
-    return "<div class=scroll><div class=tree><div class='row head'>" + head + "</div>\n" + rows(0, 0) +
-           "</div></div>";
+    return "<div class=tree><div class='row head'>" + head + "</div>\n" + rows(0, 0) + "</div>";
   }
 
 private:

@@ -29,7 +29,7 @@ std::string header(const Facts &facts, const char *mode, const std::string &last
          tile("Device memory", toString(facts.peak), "budget " + toString(facts.budget)) +
          tile("With no budget", toString(facts.resident), without) +
          tile("Copied per step", toString(facts.toDevice + facts.toHost),
-              "the host holds " + toString(facts.host)) +
+              toString(facts.host) + " on the host") +
          lastTile + "</dl>\n";
 }
 
@@ -53,9 +53,10 @@ std::string plannedPage(const Facts &facts, const Plan &plan) {
 }
 
 std::string pagedPage(const Facts &facts, const std::string &pagedBecause) {
-  std::string advice = "<li><b>A plan would be faster.</b> A model is planned if its operators do not depend "
-                       "on tensor values, and " +
-                       code("--mode paged") + " is not given.</li>";
+  std::string advice =
+      "<li><b>A plan is usually faster.</b> A model is planned if its operators do not depend "
+      "on tensor values, and " +
+      code("--mode paged") + " is not given.</li>";
   if (facts.resident > facts.budget)
     advice += "<li><b>More memory would help.</b> In about " + toString(facts.resident) +
               ", nothing needs to be evicted.</li>";

@@ -6,12 +6,12 @@ namespace memopt::report {
 
 inline constexpr const char *kStyle = R"css(
 :root { color-scheme: light dark; --page: #f5f6f8; --card: #fff; --ink: #1b2230; --soft: #5b6577;
-  --line: #e1e4ea; --well: #f0f2f5; --limit: #c62f3e; --accent: #2f6fd0 }
+  --line: #e1e4ea; --well: #f0f2f5; --limit: #c62f3e; --accent: #2f6fd0; --deep: #35508c }
 @media (prefers-color-scheme: dark) { :root { --page: #12151b; --card: #1b2029; --ink: #e6e9ef;
-  --soft: #9aa4b5; --line: #2f3643; --well: #242a35; --limit: #ff7b86; --accent: #74a9f7 } }
+  --soft: #9aa4b5; --line: #2f3643; --well: #242a35; --limit: #ff7b86; --accent: #74a9f7; --deep: #4c69ad } }
 .blue { --c: #3b78d4 } .sky { --c: #8fc0f0 } .teal { --c: #22a392 } .amber { --c: #f0a630 }
 .violet { --c: #8d66d0 } .rose { --c: #e2667f } .grey { --c: #a6afbd } .slate { --c: #5f6b80 }
-.navy { --c: #35508c } .moss { --c: #8fb548 }
+.navy { --c: var(--deep) } .moss { --c: #8fb548 }
 * { box-sizing: border-box }
 body { margin: 0; background: var(--page); color: var(--ink); font: 15px/1.5 system-ui, sans-serif }
 main { max-width: 1120px; margin: auto; padding: 24px 20px 40px }
@@ -60,9 +60,8 @@ rect { fill: transparent } rect:hover { fill: #8884 }
 .mark { font-weight: 600; color: var(--limit) }
 .dot { position: absolute; width: 9px; height: 9px; border-radius: 50%; background: var(--accent);
   transform: translate(-50%, 50%) }
-.dot.here { width: 14px; height: 14px; border: 2px solid var(--card); background: var(--limit) }
-.scroll { overflow-x: auto }
-.tree { min-width: 620px; font-size: 13px; font-variant-numeric: tabular-nums }
+.dot.here { z-index: 1; width: 14px; height: 14px; border: 2px solid var(--card); background: var(--limit) }
+.tree { font-size: 13px; font-variant-numeric: tabular-nums }
 .row { display: grid; grid-template-columns: minmax(0, 1.3fr) 64px; grid-auto-flow: column;
   grid-auto-columns: minmax(0, 1fr); gap: 18px; align-items: center; padding: 3px 0;
   border-top: 1px solid var(--line) }
@@ -82,7 +81,11 @@ td, th { padding: 3px 24px 3px 0; border-top: 1px solid var(--line); text-align:
   .tiles { grid-template-columns: 1fr 1fr; gap: 10px } .tiles dd { font-size: 20px }
   .chart { grid-template-columns: 68px 1fr; font-size: 11px } .label b { font-size: 11px }
   .chart > .legend { grid-column: 1 / 3 } .x span:nth-child(even) { display: none }
-  td, th { padding-right: 10px }
+  td, th { padding-right: 10px } .tree, .head .legend { font-size: 11px } .time { display: none }
+  .row { grid-template-columns: minmax(0, 1.3fr); gap: 8px } .head .legend { font-size: 10px }
+  .head .legend i { width: 7px; height: 7px; margin-right: 2px }
+  .name { padding-left: calc(var(--depth) * 6px) } .name::before { width: 10px }
+  .cell { grid-template-columns: 1fr; gap: 0; text-align: left } .cell .bar { height: 5px }
 }
 )css";
 

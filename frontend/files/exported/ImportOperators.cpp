@@ -140,6 +140,9 @@ Importer::Values Importer::addOperator(llvm::StringRef target, const Json &node)
     symbol = aten("view_copy");
     forbidWrites(inputs[0], "a tensor that is viewed as another type");
   }
+  // An export drops a contiguous() that did nothing, but another device's kernel may give other strides.
+  if (target == "aten.view.default")
+    symbol = c10::aten::reshape;
   if (target == "aten.copy.default") {
     // The functional form has no derivative.
     symbol = c10::aten::copy_;

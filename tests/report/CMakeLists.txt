@@ -1,0 +1,1 @@
+memopt_test(report_tests memopt_report memopt_test_graphs)
