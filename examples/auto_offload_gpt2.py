@@ -53,7 +53,7 @@ def main() -> None:
         batch,
         budget=int(args.memory_budget * 2**30),
         amp="fp16" if on_gpu else "off",
-        solver={"asyn": "async", "syn": "sync"}[args.solver_type],
+        solver="async" if args.solver_type == "asyn" else "sync",
     )
     print(f"solver_time={time.perf_counter() - start:.3f} s")
     optimizer = memopt.AdamW(model.parameters(), lr=1e-3, weight_decay=0)

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from memopt._snapshot import MISSING
+from memopt._snapshot import VARIABLE
 from memopt._stored import StoredTensor
+from memopt._variables import MISSING
 
 VERSION = 1
 
@@ -52,6 +53,7 @@ class ChangedAttributes:
         saved = {}
         lost: set[str] = set()
         for group in self._groups:
+            lost.update(place for place in group if place.startswith(VARIABLE))
             values = {place: value for place in group if (value := self._get(place)) is not MISSING}
             values = {place: value for place, value in values.items() if not isinstance(value, StoredTensor)}
             if is_plain(values):

@@ -17,7 +17,7 @@ from memopt._snapshot import Snapshot, is_generator
 
 def copy_module(root: nn.Module, replacements: dict[int, Tensor]) -> nn.Module:
     """`replacements` has the new tensor for each parameter and buffer, by the old one's id."""
-    snapshot = Snapshot(root, beyond_functions=False)
+    snapshot = Snapshot(root, with_variables=False)
     copies: dict[int, Any] = dict(replacements)
     with_cells = {id(cell.target) for cell in snapshot.cells}
     for value in snapshot.objects:

@@ -29,6 +29,10 @@ Made = TypeVar("Made")
 MOST_SIGNATURES = 64  # More than the runtime keeps plans.
 MANY_PLANS = 20
 MOST_NEW_STATES = 6  # In a row. Beyond that, planning each of them would cost more than paging.
+OUTSIDE_PARAMETER = (
+    "forward uses a trained parameter that it does not reach through the module, or that was added later\n"
+    "hint: register it on the module before you optimize it and use it through self, or freeze it"
+)
 
 
 class Numbering:
@@ -190,11 +194,11 @@ class EagerSource:
         if self._new_states > MOST_NEW_STATES and _C.is_captured():
             _C.refuse_plan(f"{self._last_changed} changes in every call", "keep it in a buffer")
         given = dict(zip(map(id, call.tensors), tensors, strict=True))
-        earlier = {}  # Stand for the graphs of earlier calls.
+        dead_ends = {}  # Leaves that no gradient may reach, with the reason.
         for tensor in call.state.tensors:
-            if not tensor.is_leaf and torch.is_grad_enabled():
+            if torch.is_grad_enabled() and (reason := why_no_gradient(tensor, call.state.paths[id(tensor)])):
                 leaf = given[id(tensor)].detach().requires_grad_()
-                earlier[leaf], given[id(tensor)] = call.state.paths[id(tensor)], leaf.clone()
+                dead_ends[leaf], given[id(tensor)] = reason, leaf.clone()
         tensors = [given[id(tensor)] for tensor in call.tensors]
 
         def replace(tensor: Tensor) -> Tensor:
@@ -212,7 +216,7 @@ class EagerSource:
             outcome = Outcome(result, changes, known + leaves, drop_caches=drops)
         outputs = outcome.take_tensors()
         refuse_lost_gradients(
-            outputs[: outcome.result_count], {*leaves, *tensors[: len(call.inputs.tensors)]}, earlier
+            outputs[: outcome.result_count], {*leaves, *tensors[: len(call.inputs.tensors)]}, dead_ends
         )
         return outputs, outcome
 
@@ -244,7 +248,7 @@ class EagerSource:
                 else tensor.detach().to("cpu", copy=True)
             )
 
-        with Snapshot(self.root, beyond_functions=False).restored(replace):
+        with Snapshot(self.root, with_variables=False).restored(replace):
             yield
 
     def static_module(self, only_rank0: bool, dtype: torch.dtype | None) -> nn.Module:
@@ -299,7 +303,13 @@ def overwrite(tensor: Tensor, value: Tensor) -> None:
         tensor.data = value
 
 
-def refuse_lost_gradients(results: list[Tensor], known: set[Tensor], earlier: dict[Tensor, str]) -> None:
+def why_no_gradient(tensor: Tensor, place: str) -> str | None:
+    if not tensor.is_leaf:
+        return f"gradients would flow into an earlier call through {place}\nhint: detach() it"
+    return OUTSIDE_PARAMETER if isinstance(tensor, nn.Parameter) and tensor.requires_grad else None
+
+
+def refuse_lost_gradients(results: list[Tensor], known: set[Tensor], dead_ends: dict[Tensor, str]) -> None:
     seen: set[Any] = {None, *(tensor.grad_fn for tensor in known)}
     pending = [result.grad_fn for result in results]
     while pending:
@@ -308,12 +318,7 @@ def refuse_lost_gradients(results: list[Tensor], known: set[Tensor], earlier: di
         seen.add(node)
         pending += [following for following, _ in node.next_functions]  # type: ignore[union-attr]
         leaf = getattr(node, "variable", None)
-        if leaf in earlier:
-            raise Error(
-                f"gradients would flow into an earlier call through {earlier[leaf]}\nhint: detach() it"
-            )
+        if leaf in dead_ends:
+            raise Error(dead_ends[leaf])
         if isinstance(leaf, nn.Parameter) and leaf.requires_grad and leaf not in known:
-            raise Error(
-                "forward uses a trained parameter that it does not reach through the module\n"
-                "hint: register it on the module and use it through self, or freeze it"
-            )
+            raise Error(OUTSIDE_PARAMETER)

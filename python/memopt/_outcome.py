@@ -11,7 +11,8 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 from memopt._errors import Error
-from memopt._snapshot import ATOMS, MISSING, OPAQUE
+from memopt._snapshot import ATOMS, OPAQUE
+from memopt._variables import MISSING
 
 KEPT_AS_THEY_ARE = (*OPAQUE, weakref.ref, types.BuiltinFunctionType)
 

@@ -22,6 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from memopt._stored import StoredTensor
+from memopt._variables import MISSING, Variable, variables_of
 
 ATOMS = frozenset({type(None), bool, int, str, bytes, range, torch.dtype, torch.device, torch.Size})
 OPAQUE = (
@@ -36,7 +37,7 @@ OPAQUE = (
     torch._ops.OpOverloadPacket,
 )
 NAMESPACES = ("_modules", "_parameters", "_buffers")
-MISSING = object()
+VARIABLE = "the variable "  # Starts the place of what is no attribute.
 
 
 class Cell(NamedTuple):
@@ -151,7 +152,7 @@ class Identity:
 class Snapshot:
     """Two snapshots with equal signatures list their objects, cells and tensors in the same order."""
 
-    def __init__(self, root: object, *, beyond_functions: bool = True) -> None:
+    def __init__(self, root: object, *, with_variables: bool = True) -> None:
         self.objects: list[Any] = []
         self.cells: list[Cell] = []
         self.contents: list[list[Any]] = []
@@ -160,7 +161,8 @@ class Snapshot:
         self.paths: dict[int, str] = {}  # Of modules and tensors, by their ids.
         self.numbers: dict[int, int] = {}  # Of objects, by their ids.
         self._marks: list[object] = []
-        self._beyond_functions = beyond_functions
+        self._with_variables = with_variables
+        self._seen_code: set[object] = set()
         self._visit(root, "")
         for cell in self.cells:  # It grows meanwhile.
             self.contents.append(contents := cell.read(cell.target))
@@ -224,13 +226,14 @@ class Snapshot:
             self._add_module(value, place)
         elif isinstance(value, OPAQUE) or not self._add_cells(value, place):
             self._marks.append(value if isinstance(value, types.MethodType | frozenset) else Identity(value))
-            if isinstance(value, types.FunctionType) and self._beyond_functions:
-                self._visit_collections_of(value, place)
+            if isinstance(value, types.FunctionType):
+                self._add_variables(value)
 
     def _add_module(self, module: nn.Module, path: str) -> None:
         self.paths[id(module)] = path
         if not isinstance(module, torch.jit.ScriptModule):
             self._add_namespace(vars(module), path)
+            self._add_variables(type(module))
             return
         self.cells.append(Cell(module, read_scripted, write_scripted, path, is_namespace=True))
         for name, child in module._modules.items():
@@ -252,15 +255,14 @@ class Snapshot:
             self._visit(vars(value), place)
         return True
 
-    def _visit_collections_of(self, function: types.FunctionType, place: str) -> None:
-        """A hook usually leaves what it saw in a list or dict of its surroundings."""
-        values = [function.__globals__.get(name) for name in function.__code__.co_names]
-        for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):
-                values.append(cell.cell_contents)
-        for value in values:
-            if isinstance(value, list | dict | set | collections.deque):
-                self._visit(value, place)
+    def _add_variables(self, code: type | types.FunctionType) -> None:
+        if not self._with_variables or code in self._seen_code:
+            return
+        self._seen_code.add(code)
+        for variable in variables_of(code):
+            if (key := (id(variable.owner), variable.name)) not in self._seen_code:
+                self._seen_code.add(key)
+                self.cells.append(Cell(variable, Variable.read, Variable.write, VARIABLE + variable.name))
 
     def _look(self) -> tuple[list[int], list[Any]]:
         filled = list(filter(None, self._dicts))

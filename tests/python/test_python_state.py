@@ -186,8 +186,34 @@ def test_a_number_that_keeps_changing_gets_a_notice():
 
 def test_a_parameter_from_elsewhere_is_refused():
     outside = nn.Linear(WIDTH, WIDTH)
-    with pytest.raises(memopt.Error, match="register it on the module"):
-        optimize(Stateful(lambda _, y: outside(y)), batches()[0])
+    listed = [outside]
+    for behaviour in (lambda _, y: outside(y), lambda _, y: listed[0](y)):
+        with pytest.raises(memopt.Error, match="register it on the module"):
+            optimize(Stateful(behaviour), batches()[0])
+
+
+temperature = 1.0
+
+
+def test_globals_class_attributes_and_closed_over_variables_are_followed(monkeypatch):
+    calls = 0
+
+    class Tempered(nn.Identity):
+        shift = 0
+
+        def forward(self, x):
+            nonlocal calls
+            calls += 1
+            return x / temperature + self.shift + calls
+
+    (x,) = batches()[0]
+    model = optimize(Tempered(), (x,), infer=True)
+    assert_close(model(x), x + 1)
+    monkeypatch.setitem(globals(), "temperature", 2.0)
+    assert_close(model(x), x / 2 + 2)
+    Tempered.shift, calls = 10, 1
+    assert_close(model(x), x / 2 + 12)
+    assert calls == 2
 
 
 def test_changes_to_the_arguments_reach_the_caller(device):
