@@ -218,8 +218,8 @@ std::optional<int32_t> tagOf(const Node &node) {
   if (node.arguments.empty() || node.operands.size() != 2)
     return std::nullopt;
   const Operand &first = node.operands[0], &second = node.operands[1];
-  const bool gathers = node.op == builtin::kAllGather && node.phase == Phase::Forward && !first.changes() &&
-                       second.access == Access::Define && first.buffer != second.buffer;
+  const bool gathers = node.op == builtin::kAllGather && (node.phase == Phase::Forward || node.replays) &&
+                       !first.changes() && second.access == Access::Define && first.buffer != second.buffer;
   const bool reduces = node.op == builtin::kReduceScatter && first.buffer == second.buffer;
   return gathers || reduces ? std::optional(static_cast<int32_t>(node.arguments[0].integer)) : std::nullopt;
 }

@@ -114,6 +114,8 @@ int launchRanks(int count, char **argv) {
   for (int rank = 0; rank < count; ++rank)
     running[startRank(rank, argv, originalMask)] = rank;
 
+  ::unsetenv("RANK"); // This process is none.
+
   int status = 0;
   while (!running.empty()) {
     siginfo_t signal{};

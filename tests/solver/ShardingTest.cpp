@@ -10,6 +10,15 @@ namespace {
 using namespace ir;
 using passes::Recomputation;
 
+/// What goes over the wire, in order.
+std::vector<std::pair<std::string, int64_t>> trafficOf(const Graph &planned) {
+  std::vector<std::pair<std::string, int64_t>> sent;
+  for (const Node &node : planned.nodes)
+    if (isCollective(node))
+      sent.emplace_back(node.op, node.arguments.empty() ? -1 : node.arguments.front().integer);
+  return sent;
+}
+
 class ShardedStep : public ::testing::TestWithParam<uint32_t> {
 protected:
   Graph logicalOf(int rank) const {
@@ -44,7 +53,7 @@ TEST_P(ShardedStep, EveryRankCanFollowTheLeadersCollectivesFromItsSmallestBudget
 
     const Graph follower = mustPlan(last, request);
 
-    EXPECT_EQ(passes::collectiveOrder(follower), passes::collectiveOrder(leader));
+    EXPECT_EQ(trafficOf(follower), trafficOf(leader));
     EXPECT_EQ(passes::updatedRules(follower), passes::updatedRules(leader));
     EXPECT_LE(passes::summarize(follower, request).arena, request.budget);
   }
