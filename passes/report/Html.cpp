@@ -2,7 +2,7 @@
 
 #include "passes/report/Style.h"
 
-#include <llvm/Support/JSON.h>
+#include <llvm/Support/ConvertUTF.h>
 
 namespace memopt::report {
 namespace {
@@ -17,15 +17,18 @@ std::string swatch(const Key &key, const std::string &amount) {
 } // namespace
 
 std::string escape(llvm::StringRef text) {
-  std::string valid = text.take_front(kLongestText).str();
-  if (!llvm::json::isUTF8(valid))
-    valid = llvm::json::fixUTF8(valid);
   std::string escaped;
-  for (const char byte : valid) {
-    if (llvm::StringRef("&<>\"'").contains(byte))
-      escaped += "&#" + std::to_string(byte) + ";";
+  for (llvm::StringRef rest = text.take_front(kLongestText); !rest.empty();) {
+    const bool isValid = llvm::isLegalUTF8Sequence(rest.bytes_begin(), rest.bytes_end());
+    const unsigned char first = rest.front();
+    const size_t length = isValid ? llvm::getNumBytesForUTF8(first) : 1;
+    if (!isValid || first < ' ')
+      escaped += "\uFFFD";
+    else if (llvm::StringRef("&<>\"'").contains(rest.front()))
+      escaped += "&#" + std::to_string(first) + ";";
     else
-      escaped += static_cast<unsigned char>(byte) < ' ' ? ' ' : byte;
+      escaped += rest.take_front(length);
+    rest = rest.drop_front(length);
   }
   return text.size() > kLongestText ? escaped + "…" : escaped;
 }

@@ -76,9 +76,10 @@ summary > .name::before { content: "▸" } [open] > summary > .name::before { co
 table { margin-top: 8px; border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums }
 td, th { padding: 3px 24px 3px 0; border-top: 1px solid var(--line); text-align: left }
 .figures { margin-top: 8px; font-size: 13px } .figures summary { color: var(--soft) }
+@media (max-width: 900px) { .tiles { grid-template-columns: 1fr 1fr } }
 @media (max-width: 720px) {
   main { padding: 16px 10px } section, .tiles div { padding: 12px }
-  .tiles { grid-template-columns: 1fr 1fr; gap: 10px } .tiles dd { font-size: 20px }
+  .tiles { gap: 10px } .tiles dd { font-size: 20px }
   .chart { grid-template-columns: 68px 1fr; font-size: 11px } .label b { font-size: 11px }
   .chart > .legend { grid-column: 1 / 3 } .x span:nth-child(even) { display: none }
   td, th { padding-right: 10px } .tree, .head .legend { font-size: 11px } .time { display: none }

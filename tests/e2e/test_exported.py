@@ -81,7 +81,7 @@ def assert_same_results(actual, expected, **tolerance):
         torch.testing.assert_close(ours, theirs, check_device=False, **tolerance)
 
 
-QUICK = {f"{name} plain" for name in PROGRAMS if name != "gpt2"} | {
+QUICK = {f"{name} plain" for name in PROGRAMS if name not in ("gpt2", "branch")} | {
     "mutations decomposed",
     "conv_net decomposed",
 }
@@ -193,7 +193,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize(
-    "words", [pytest.param(words, marks=pytest.mark.slow if i > 4 else ()) for i, words in enumerate(DAMAGE)]
+    "words", [pytest.param(words, marks=pytest.mark.slow if i > 2 else ()) for i, words in enumerate(DAMAGE)]
 )
 def test_an_archive_that_cannot_be_read_gets_a_short_message(export, words, tmp_path):
     case, path = export("mlp"), tmp_path / "bad.pt2"
