@@ -1,4 +1,5 @@
 # Every target does the set-up that it needs. JOBS=N overrides the number of parallel jobs.
+# TORCH=2.16.0 uses that release of torch, with an environment and a build folder of its own.
 
 ifndef JOBS
 JOBS := $(shell scripts/jobs.sh)
@@ -9,37 +10,45 @@ export JOBS
 export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_NOHASHDIR := 1
 
-VENV := .venv/bin
+export TORCH
+export MEMOPT_VENV ?= $(CURDIR)/.venv$(if $(TORCH),-$(TORCH))
+BUILD ?= build$(if $(TORCH),-torch-$(TORCH))
+VENV := $(MEMOPT_VENV)/bin
+PYTEST := MEM_OPT=$${MEM_OPT:-$(abspath $(BUILD))/bin/mem-opt} $(VENV)/pytest
 CXX_FILES = $(shell find api benchmarks examples frontend ir passes python runtime solver support tests tools \
                          -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build setup configure demo test lint format sanitize fuzz bench
+.PHONY: build setup configure demo test check-install lint format sanitize fuzz bench
 .NOTPARALLEL:
 
 build: configure
-	cmake --build build -j $(JOBS)
+	cmake --build $(BUILD) -j $(JOBS)
 
 setup:
 	@scripts/install-packages.sh
 	@scripts/install-python.sh requirements.txt
 
 configure: setup
-	cmake -S . -B build -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
+	cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DMEMOPT_VENV=$(MEMOPT_VENV) $(CMAKE_FLAGS)
 
 demo: configure
-	cmake --build build -j $(JOBS) --target mem-opt
-	build/bin/mem-opt demo
+	cmake --build $(BUILD) -j $(JOBS) --target mem-opt
+	$(BUILD)/bin/mem-opt demo
 
 test: build
-	ctest --test-dir build -j $(JOBS) --output-on-failure --no-tests=error
-	$(VENV)/pytest -n $(JOBS) --maxprocesses 8
+	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error
+	$(PYTEST) -n $(JOBS) --maxprocesses 8
+
+# Compiles everything again, for a wheel, so it is not part of CI. It installs the last commit.
+check-install: build
+	MEMOPT_SLOW=1 $(PYTEST) tests/install
 
 lint: configure
 	@clang-format --dry-run --Werror $(CXX_FILES)
 	$(VENV)/ruff check
 	$(VENV)/ruff format --check
 	$(VENV)/mypy
-	$(VENV)/python scripts/tidy.py build --jobs $(JOBS)
+	$(VENV)/python scripts/tidy.py $(BUILD) --jobs $(JOBS)
 
 format: setup
 	@clang-format -i $(CXX_FILES)
@@ -55,11 +64,11 @@ sanitize: setup
 ROUNDS ?= 100
 SEED ?= 0
 fuzz: configure
-	cmake --build build -j $(JOBS) --target fuzz_tests
-	MEMOPT_FUZZ_ROUNDS=$(ROUNDS) MEMOPT_FUZZ_SEED=$(SEED) build/bin/fuzz_tests
+	cmake --build $(BUILD) -j $(JOBS) --target fuzz_tests
+	MEMOPT_FUZZ_ROUNDS=$(ROUNDS) MEMOPT_FUZZ_SEED=$(SEED) $(BUILD)/bin/fuzz_tests
 
 # Needs an 80 GB GPU. TARGETS="xl-8 3b-16" picks targets; BENCH_FLAGS go to compare.py.
 bench: configure
-	cmake --build build -j $(JOBS) --target mem-opt
+	cmake --build $(BUILD) -j $(JOBS) --target mem-opt
 	@scripts/install-python.sh benchmarks/suite/requirements.txt
-	$(VENV)/python benchmarks/suite/compare.py build/bin/mem-opt $(TARGETS) $(BENCH_FLAGS)
+	$(VENV)/python benchmarks/suite/compare.py $(BUILD)/bin/mem-opt $(TARGETS) $(BENCH_FLAGS)

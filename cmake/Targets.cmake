@@ -3,6 +3,14 @@ if(MEMOPT_WITH_CUDA)
   add_compile_definitions(MEMOPT_WITH_CUDA)
 endif()
 
+if(SKBUILD)
+  # pip would start a compiler for every core, whatever the memory.
+  execute_process(COMMAND bash ${PROJECT_SOURCE_DIR}/scripts/jobs.sh OUTPUT_VARIABLE jobs
+                  OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set_property(GLOBAL APPEND PROPERTY JOB_POOLS compilers=${jobs})
+  set(CMAKE_JOB_POOL_COMPILE compilers)
+endif()
+
 if(MEMOPT_SANITIZE STREQUAL "address")
   # The vptr check needs type information that LLVM's archives and LibTorch do not export.
   set(sanitizer -fsanitize=address,undefined -fno-sanitize=vptr)

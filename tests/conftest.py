@@ -2,6 +2,9 @@ import os
 
 import pytest
 import torch
+import torchscript
+
+torchscript.restore()
 
 
 def pytest_collection_modifyitems(items):

@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+import torchscript
 
 TRAIN = [
     "--device",
@@ -82,4 +83,5 @@ def main(argv: list[str]) -> int:
 
 
 if __name__ == "__main__":
+    torchscript.restore()
     sys.exit(main(sys.argv[1:]))

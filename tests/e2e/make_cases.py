@@ -18,7 +18,10 @@ from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
+import torchscript
 from torch import Tensor, nn
+
+torchscript.restore()
 
 WIDTH, DEPTH, BATCH, SEQ, VOCAB, STEPS = 128, 8, 16, 12, 96, 4
 Batch = tuple[Tensor, ...]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torchscript
 from tool import FAILED, MEM_OPT, mem_opt
 from torch import nn
 
@@ -106,4 +107,5 @@ def test_a_newer_stored_form_is_refused(planned, tmp_path):
 
 
 if __name__ == "__main__":
+    torchscript.restore()
     use_as_a_plugin(Path(sys.argv[1]), sys.argv[2])

@@ -1,4 +1,4 @@
-find_program(LIT lit HINTS ${PROJECT_SOURCE_DIR}/.venv/bin)
+find_program(LIT lit HINTS ${MEMOPT_VENV}/bin)
 if(NOT LIT)
   message(WARNING "lit was not found, so the test `lit` cannot run. `make setup` installs it.")
 endif()
