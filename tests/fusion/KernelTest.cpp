@@ -65,9 +65,9 @@ const Case kCases[] = {
      }},
     {"powers",
      [](In x, In y, In) -> Results {
-       return {x.pow(2).neg(),      x.pow(3).neg(),           x.pow(-1).neg(),           x.pow(-2).neg(),
-               x.pow(0).mul(y),     y.clamp_min(-9).pow(0.5), y.clamp_min(-9).pow(-0.5), y.abs().pow(1.25),
-               y.reciprocal().neg()};
+       const Tensor base = y.clamp_min(-9).add(0.5); // ATen's backends disagree on the roots of -0 and -inf.
+       return {x.pow(2).neg(), x.pow(3).neg(), x.pow(-1).neg(),   x.pow(-2).neg(),     x.pow(0).mul(y),
+               base.pow(0.5),  base.pow(-0.5), y.abs().pow(1.25), y.reciprocal().neg()};
      }},
     {"functions",
      [](In x, In y, In) -> Results {
@@ -239,7 +239,7 @@ testing::AssertionResult agree(const Tensor &ours, const Tensor &theirs, at::Sca
 }
 
 /// Keeps calibrations and kernels out of the user's cache.
-class Fusion : public testing::TestWithParam<Backend> {
+class Fusion : public testing::Test {
 protected:
   static void SetUpTestSuite() { setenv("XDG_CACHE_HOME", cache().c_str(), 1); }
   static void TearDownTestSuite() { std::filesystem::remove_all(cache()); }
@@ -254,26 +254,28 @@ protected:
   }
 };
 
-class FusedKernels : public Fusion {
+/// On a backend, and in one of `kForms`.
+class FusedKernels : public Fusion, public testing::WithParamInterface<std::tuple<Backend, size_t>> {
 protected:
   void SetUp() override {
-    if (GetParam() == Backend::Cuda && !at::hasCUDA())
+    if (backend() == Backend::Cuda && !at::hasCUDA())
       GTEST_SKIP() << "needs a GPU";
   }
-  static c10::Device device() { return GetParam() == Backend::Cuda ? c10::Device(c10::kCUDA, 0) : c10::kCPU; }
+  static Backend backend() { return std::get<Backend>(GetParam()); }
+  static c10::Device device() { return backend() == Backend::Cuda ? c10::Device(c10::kCUDA, 0) : c10::kCPU; }
 };
+using FusedRules = FusedKernels;
 
-TEST_P(FusedKernels, ComputeWhatATenDoes) {
-  for (const Form &form : kForms) {
-    const Inputs inputs = inputsFor(form, device());
-    for (const Case &tested : kCases) {
-      SCOPED_TRACE(c10::str(tested.name, " on ", c10::IntArrayRef(form.sizes), " ", form.dtype));
-      Model model = plan(tested, form, inputs, GetParam());
-      EXPECT_FALSE(programsOf(model).empty());
-      const Results ours = model.forward(inputs).toTensorVector(), theirs = compute(tested, form, inputs);
-      for (size_t index = 0; index < theirs.size(); ++index)
-        EXPECT_TRUE(agree(ours.at(index), theirs[index], form.dtype)) << "result " << index;
-    }
+TEST_P(FusedRules, ComputeWhatATenDoes) {
+  const Form &form = kForms[std::get<size_t>(GetParam())];
+  const Inputs inputs = inputsFor(form, device());
+  for (const Case &tested : kCases) {
+    SCOPED_TRACE(c10::str(tested.name, " on ", c10::IntArrayRef(form.sizes), " ", form.dtype));
+    Model model = plan(tested, form, inputs, backend());
+    EXPECT_FALSE(programsOf(model).empty());
+    const Results ours = model.forward(inputs).toTensorVector(), theirs = compute(tested, form, inputs);
+    for (size_t index = 0; index < theirs.size(); ++index)
+      EXPECT_TRUE(agree(ours.at(index), theirs[index], form.dtype)) << "result " << index;
   }
 }
 
@@ -295,8 +297,17 @@ TEST_P(FusedKernels, RefuseArgumentsThatDoNotSuitTheProgram) {
     EXPECT_THROW(runDirectly({x}, program, device()), std::runtime_error) << program;
 }
 
-INSTANTIATE_TEST_SUITE_P(, FusedKernels, testing::Values(Backend::Cpu, Backend::Cuda),
-                         [](const auto &info) { return info.param == Backend::Cpu ? "cpu" : "cuda"; });
+auto onEachBackend(size_t forms) {
+  return testing::Combine(testing::Values(Backend::Cpu, Backend::Cuda), testing::Range(size_t{0}, forms));
+}
+
+std::string nameOf(const testing::TestParamInfo<FusedKernels::ParamType> &info) {
+  return c10::str(std::get<Backend>(info.param) == Backend::Cpu ? "cpu" : "cuda",
+                  std::get<size_t>(info.param));
+}
+
+INSTANTIATE_TEST_SUITE_P(, FusedRules, onEachBackend(std::size(kForms)), nameOf);
+INSTANTIATE_TEST_SUITE_P(, FusedKernels, onEachBackend(1), nameOf);
 
 TEST_F(Fusion, ReachesBeyondFourBillionPoints) {
   if (!at::hasCUDA())
