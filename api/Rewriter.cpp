@@ -3,6 +3,7 @@
 #include "api/Fusion.h"
 #include "frontend/ConstantFolding.h"
 #include "ir/Verifier.h"
+#include "passes/AlignProducts.h"
 #include "passes/Calls.h"
 #include "passes/CleanUps.h"
 #include "passes/Passes.h"
@@ -132,6 +133,8 @@ std::optional<ir::Graph> Rewriter::tiled(int tiles) const {
 }
 
 ir::Graph Rewriter::lower(ir::Graph graph) const {
+  if (context.profiler.where().is_cuda() && !context.options.exact)
+    tryRewrite(graph, context.profiler, passes::alignProducts);
   fuse(graph, context.profiler, context.options);
   tryRewrite(graph, context.profiler, passes::writeInPlace);
   passes::applyChunks(graph, context.store.layout(), context.kind.update, context.machine);

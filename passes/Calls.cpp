@@ -48,6 +48,15 @@ std::vector<Argument> castArguments(DType dtype) {
   return {operandAt(0), dtypeArgument(dtype), {}, {}, {}, {.kind = Kind::Bool}, {}};
 }
 
+Node callLike(const Node &origin, std::string op, std::vector<Argument> arguments) {
+  return {.location = origin.location,
+          .op = std::move(op),
+          .arguments = std::move(arguments),
+          .phase = origin.phase,
+          .module = origin.module,
+          .sequence = origin.sequence};
+}
+
 bool is16Bit(DType dtype) { return dtype == DType::F16 || dtype == DType::BF16; }
 
 bool isTransient(const Buffer &buffer) {

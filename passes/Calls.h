@@ -28,6 +28,12 @@ ir::Argument dtypeArgument(ir::DType dtype);
 /// The arguments of an `aten._to_copy` of operand 0.
 std::vector<ir::Argument> castArguments(ir::DType dtype);
 
+/// LibTorch's number for the row-major memory format.
+inline constexpr int64_t kContiguousFormat = 0;
+
+/// A call with no operands yet, that stands where `origin` does.
+ir::Node callLike(const ir::Node &origin, std::string op, std::vector<ir::Argument> arguments);
+
 bool is16Bit(ir::DType dtype);
 
 /// Lives within a step, where nobody but the graph's calls looks at it.

@@ -54,7 +54,6 @@ public:
         elided.insert(call.id);
       } else if (call.op == "aten.slice_backward") {
         // A slice of everything. Its backward would fill the result with zeros before it copies.
-        constexpr int64_t kContiguousFormat = 0;
         call.op = "aten.clone";
         call.arguments = {operandAt(0), integer(kContiguousFormat)};
         markUnmeasured(call);

@@ -2,6 +2,7 @@
 
 #include "ir/Text.h"
 #include "ir/Verifier.h"
+#include "passes/AlignProducts.h"
 #include "passes/ChunkPreconditions.h"
 #include "passes/Chunking.h"
 #include "passes/CleanUps.h"
@@ -133,6 +134,8 @@ constexpr Pass kPasses[] = {
     {"tile", "Cut the largest row-wise chains into the fewest tiles that fit --budget", runTile,
      Stage::Logical},
     {"fuse", "Join pointwise calls and row reductions into generated kernels", runPlain<fuse>,
+     Stage::Logical},
+    {"align-products", "Pad the rows of large 16-bit matrix products to 16 bytes", runPlain<alignProducts>,
      Stage::Logical},
     {"in-place", "Have pointwise calls overwrite operands that nothing needs later", runPlain<writeInPlace>,
      Stage::Logical},

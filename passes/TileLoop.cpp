@@ -26,15 +26,6 @@ Operand asArgument(Operand view, Access access) {
   return view;
 }
 
-Node callLike(const Node &origin, std::string op, std::vector<Argument> arguments) {
-  return {.location = origin.location,
-          .op = std::move(op),
-          .arguments = std::move(arguments),
-          .phase = origin.phase,
-          .module = origin.module,
-          .sequence = origin.sequence};
-}
-
 bool isSummed(const RowCall &call, size_t index) {
   return call.node->operands[index].access == Access::Define && !call.form->operands[index].any();
 }

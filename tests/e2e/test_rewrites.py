@@ -108,6 +108,23 @@ def test_tiling_keeps_the_error_of_bf16_gradients(device, tmp_path):
         assert ours <= 1.1 * theirs, name
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tiled", [False, True])
+def test_products_with_an_odd_side_train_as_eager(tiled, tmp_path):
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 4099))
+    model = Model("odd", tmp_path / "odd.pt", tmp_path / "odd.batches.pt", AMPLE, traced=False)
+    torch.jit.script(module).save(str(model.path))
+    torch.save([(torch.randn(2048, 256), torch.randint(4099, (2048,)))], model.inputs)
+    timeline, budget = tmp_path / "timeline.json", 48 * 2**20 if tiled else AMPLE
+
+    flags = "--loss", "cross_entropy", "--timeline", timeline
+    trains_as_eager(model, Settings("cuda", amp="bf16"), *flags, budget=budget, criterion=F.cross_entropy)
+
+    assert "aten.constant_pad_nd" in timeline.read_text()
+    assert ("aten.addmm.dtype_out" in timeline.read_text()) == tiled
+
+
 def test_a_tiled_plan_is_stored_and_swept_and_an_ample_budget_is_not_tiled(tmp_path):
     model, planned, text = export("tied", tmp_path), tmp_path / "planned.pt", tmp_path / "plan.mir"
     ample = on_cpu("optimize", model, AMPLE, "--sweep", "--emit-ir", text).succeeded().json
