@@ -106,7 +106,8 @@ void Rewriter::foldConstants(std::vector<runtime::StateTensor> &constants) {
   matchConstants(cleaned, constants);
   std::map<ir::BufferId, std::string> names;
   std::vector<runtime::StateTensor> folded;
-  for (ir::BufferId id : passes::findConstants(cleaned, context.options.exact)) {
+  // The host computes them, and a GPU's sine or logarithm has other last digits.
+  for (ir::BufferId id : passes::findConstants(cleaned, /*exact=*/!context.profiler.where().is_cpu())) {
     const ir::Operand bytes =
         ir::flatView(id, ir::Access::Read, ir::DType::U8, cleaned.buffers[id].size.count);
     const std::optional<at::Tensor> value = frontend::foldConstant(cleaned, constants, bytes);
