@@ -1,6 +1,7 @@
 #include "runtime/cuda/CudaHook.h"
 
 #include "runtime/AllocatorHook.h"
+#include "runtime/TorchVersion.h"
 
 #include <c10/cuda/CUDACachingAllocator.h>
 
@@ -119,6 +120,40 @@ public:
     return stock->setCheckpointPoolState(device, std::move(state));
   }
   std::string name() override { return stock->name(); }
+#if MEMOPT_TORCH_SINCE(2, 12)
+  std::shared_ptr<c10::GatheredContext> getContextForPointer(const void *address) override {
+    return stock->getContextForPointer(address);
+  }
+  void attachOomRejectionObserver(OomRejectionObserver observer) override {
+    stock->attachOomRejectionObserver(std::move(observer));
+  }
+#endif
+#if MEMOPT_TORCH_SINCE(2, 13)
+  void markCaptureBegin(DeviceIndex device) override { stock->markCaptureBegin(device); }
+  void markCaptureEnd(DeviceIndex device) override { stock->markCaptureEnd(device); }
+  c10::DataPtr allocateWithAddress(size_t size, void *address) override {
+    return stock->allocateWithAddress(size, address);
+  }
+#endif
+#if MEMOPT_TORCH_SINCE(2, 14)
+  bool supportsUserMetadata() override { return stock->supportsUserMetadata(); }
+  void annotateMemory(const void *address, const std::string &metadata) override {
+    stock->annotateMemory(address, metadata);
+  }
+#endif
+#if MEMOPT_TORCH_SINCE(2, 16)
+  bool isCaptureContext(DeviceIndex device) override { return stock->isCaptureContext(device); }
+  std::optional<c10::AllocationStreamInfo> allocation_stream_info(const void *address) const override {
+    return stock->allocation_stream_info(address);
+  }
+  void restoreExpandableSegment(DeviceIndex device, cudaStream_t stream, MempoolId_t pool, bool small,
+                                size_t address, size_t reserved, size_t segmentSize,
+                                Expandable_Segments_Handle_Type handleType,
+                                const std::vector<std::pair<size_t, size_t>> &mapped) override {
+    stock->restoreExpandableSegment(device, stream, pool, small, address, reserved, segmentSize, handleType,
+                                    mapped);
+  }
+#endif
 };
 
 } // namespace

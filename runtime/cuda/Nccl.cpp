@@ -1,8 +1,15 @@
+#include "runtime/TorchVersion.h"
 #include "runtime/ranks/Join.h"
 #include "support/Failure.h"
 
 #define USE_C10D_NCCL
+#if MEMOPT_TORCH_SINCE(2, 16)
+#include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
+using Nccl = c10d::nccl2::ProcessGroupNCCL;
+#else
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+using Nccl = c10d::ProcessGroupNCCL;
+#endif
 
 namespace memopt::runtime {
 
@@ -18,9 +25,9 @@ c10::intrusive_ptr<c10d::Backend> joinNccl(const c10::intrusive_ptr<c10d::Store>
   // At a timeout, end the collectives but not the process, which can then say which rank is lost.
   ::setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2", /*replace=*/0);
   ::setenv("TORCH_NCCL_DUMP_ON_TIMEOUT", "0", /*replace=*/0);
-  const auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
+  const auto options = Nccl::Options::create(/*is_high_priority_stream=*/true);
   options->timeout = timeout;
-  const auto backend = c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, size, options);
+  const auto backend = c10::make_intrusive<Nccl>(store, rank, size, options);
   backend->eagerConnectSingleDevice({c10::kCUDA, index});
   return backend;
 }

@@ -61,7 +61,7 @@ void Ranks::attempt(const std::function<void()> &collective) {
 
 void Ranks::check() {
   const std::scoped_lock lock(mutex);
-  if (fault.empty() && onGpu && onGpu->getBackendName() == "nccl" &&
+  if (fault.empty() && onGpu && onGpu->getBackendName().starts_with("nccl") &&
       onGpu->getError() != c10d::ErrorType::SUCCESS)
     fault = "NCCL timed out, or lost a connection.";
   if (fault.empty())
