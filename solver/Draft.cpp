@@ -38,6 +38,8 @@ void countCopies(const Problem &problem, Draft &draft) {
     if (stay.prefetched || stay.offloaded())
       giveHostCopy(stay.buffer);
   }
+  for (const Step &step : draft.sequence.steps)
+    draft.linkTime += problem.calls[step.call].transfer;
   for (const HostStep &step : draft.sequence.hostSteps)
     for (const Use &use : problem.calls[step.call].uses)
       giveHostCopy(use.buffer);

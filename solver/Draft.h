@@ -27,7 +27,7 @@ struct Draft {
   Bytes shortfall; ///< By how much its largest step exceeds the budget. If that is above 0, it has no time.
   Bytes host;
   Seconds time{0};
-  Seconds linkTime{0}; ///< Of all copies, one after the other.
+  Seconds linkTime{0}; ///< Of all copies and collectives, one after the other.
 };
 
 class Drafter {

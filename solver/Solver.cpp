@@ -18,6 +18,9 @@ constexpr double kSlowdownForPacking = 0.02;
 /// updates at this share of the measured rates costs little when they hold, and does not stall when they sag.
 constexpr double kDependableShare = 0.85;
 
+/// How many collectives a model that fits keeps in flight.
+constexpr int kRoomyDepth = 8;
+
 Problem withDependableRates(Problem problem) {
   Machine &machine = problem.machine;
   for (Bandwidth *rate :
@@ -75,9 +78,13 @@ std::optional<Plan> planInPlace(const Problem &problem, Drafter &drafter) {
       std::ranges::max(loadOf(tight.stays, tight.sequence.length())) > room)
     return std::nullopt;
   // The same stays, but with time for the inputs and outputs to be copied.
-  Draft roomy = drafter.draft({.placement = {.resident = problem.budget}});
+  Draft roomy = drafter.draft({.placement = {.resident = problem.budget},
+                               .collectives = {.depth = problem.overlap ? kRoomyDepth : 0}});
   if (const Packing packing = packQuickly(blocksOf(roomy)); packing.height <= room)
     return finish(std::move(roomy), packing);
+  // With no room for collectives to overlap, it is better to make some.
+  if (problem.hasCollectives())
+    return std::nullopt;
   if (const Packing packing = packStays(problem, tight); packing.height <= room)
     return finish(std::move(tight), packing);
   return std::nullopt;
@@ -145,7 +152,7 @@ Footprint footprint(const Problem &problem) {
 llvm::Expected<Plan> solve(const Problem &measured) {
   const Problem problem = withDependableRates(measured);
   Drafter drafter(problem);
-  const bool isFree = !problem.hasCollectives() && !problem.offloadedWeights && !problem.offloadedState;
+  const bool isFree = !problem.resharded && !problem.offloadedWeights && !problem.offloadedState;
   if (isFree && problem.recomputation != Recomputation::Always)
     if (std::optional<Plan> plan = planInPlace(problem, drafter))
       return std::move(*plan);

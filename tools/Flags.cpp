@@ -6,6 +6,8 @@
 #include "tools/Launcher.h"
 #include "tools/Tensors.h"
 
+#include <c10/util/Logging.h>
+
 namespace memopt::tool {
 namespace {
 
@@ -52,7 +54,11 @@ void applyOptimizerFlags(Options &options, const Arguments &arguments) {
 }
 
 void applyShardingFlags(Options &options, const Arguments &arguments) {
-  if (arguments.command == Command::Train && ownRank())
+  const bool isRank = arguments.command == Command::Train && ownRank();
+  // LibTorch warns of every broken connection with a stack trace, before it throws.
+  if (isRank && std::getenv("TORCH_CPP_LOG_LEVEL") == nullptr)
+    FLAGS_caffe2_log_level = c10::GLOG_FATAL;
+  if (isRank)
     options.ranks = joinRanks(options.device, std::chrono::seconds(arguments.timeout.value_or(600)));
   else if (arguments.worldSize)
     options.ranks = simulatedRanks(static_cast<int>(*arguments.worldSize));

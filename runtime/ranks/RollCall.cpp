@@ -12,7 +12,7 @@ using namespace std::chrono_literals;
 
 constexpr auto kListenEvery = 500ms;
 constexpr auto kPatience = 3s;
-const std::string kAlarm = "alarm";
+const std::string kAlarm = "alarm", kVerdict = "verdict";
 
 std::string answerKey(int rank) { return "answer" + std::to_string(rank); }
 
@@ -21,13 +21,11 @@ std::string answerKey(int rank) { return "answer" + std::to_string(rank); }
 RollCall::RollCall(const c10::intrusive_ptr<c10d::Store> &shared, int rank, int size)
     : store(c10::make_intrusive<c10d::PrefixStore>("memopt/roll", shared)), rank(rank), size(size) {
   listener = std::jthread([this](const std::stop_token &stop) {
-    std::mutex mutex;
     std::unique_lock lock(mutex);
     std::condition_variable_any never;
     try {
       while (!never.wait_for(lock, stop, kListenEvery, [&] { return stop.stop_requested(); }))
-        if (store->check({kAlarm}))
-          return answer();
+        listen();
     } catch (const std::exception &) {
       // The store's host has gone, which the rank's next collective will show.
     }
@@ -38,7 +36,15 @@ RollCall::~RollCall() = default;
 
 void RollCall::answer() { store->set(answerKey(rank), std::to_string(collectives.load())); }
 
-std::optional<std::string> RollCall::findCulprit() try {
+void RollCall::listen() {
+  if (!verdict.empty() || !store->check({kAlarm}))
+    return;
+  answer();
+  if (store->check({kVerdict}))
+    verdict = store->get_to_str(kVerdict);
+}
+
+std::string RollCall::callRoll() {
   answer();
   store->set(kAlarm, "1");
   const auto deadline = std::chrono::steady_clock::now() + kPatience;
@@ -58,9 +64,21 @@ std::optional<std::string> RollCall::findCulprit() try {
     return "ranks " + llvm::join(silent, ", ") + " have ended or do not answer";
   if (slowest.first < collectives)
     return "rank " + std::to_string(slowest.second) + " did not keep up with the others within the timeout";
-  return std::nullopt;
-} catch (const std::exception &) {
-  return "rank 0, or the launcher on its machine, has ended or does not answer";
+  return {};
+}
+
+std::optional<std::string> RollCall::findCulprit() {
+  const std::scoped_lock lock(mutex);
+  try {
+    if (verdict.empty() && !(verdict = callRoll()).empty()) {
+      store->set(kVerdict, verdict);
+      std::this_thread::sleep_for(3 * kListenEvery); // For the others to hear it.
+    }
+  } catch (const std::exception &) {
+    if (verdict.empty())
+      verdict = "rank 0, or the launcher on its machine, has ended or does not answer";
+  }
+  return verdict.empty() ? std::nullopt : std::optional(verdict);
 }
 
 } // namespace memopt::runtime

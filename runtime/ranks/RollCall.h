@@ -5,6 +5,7 @@
 #include <c10/util/intrusive_ptr.h>
 
 #include <atomic>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <thread>
@@ -28,10 +29,14 @@ public:
 
 private:
   void answer();
+  void listen();
+  std::string callRoll();
 
   c10::intrusive_ptr<c10d::Store> store;
   int rank, size;
   std::atomic<int64_t> collectives = 0;
+  std::mutex mutex;
+  std::string verdict; ///< Of another rank's roll call, kept because the store may end with that rank.
   std::jthread listener;
 };
 

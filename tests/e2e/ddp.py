@@ -39,5 +39,8 @@ def run_rank(rank, count, model, settings, folder):
 def train(model, settings, count):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        torch.multiprocessing.spawn(run_rank, (count, model, settings, folder), nprocs=count)
+        torch.multiprocessing.set_forkserver_preload(["torch", "torch._dynamo"])  # Each takes seconds.
+        torch.multiprocessing.start_processes(
+            run_rank, (count, model, settings, folder), count, start_method="forkserver"
+        )
         return torch.load(folder / "training.pt", weights_only=False)

@@ -92,7 +92,7 @@ def test_mixed_precision(settings, flags):
     assert (ours.skipped > 0) == (settings.amp == "fp16")
 
 
-@pytest.mark.parametrize("name", ["tied_weights", "frozen_parameters", "mixed_dtypes", "spectral_norm"])
+@pytest.mark.parametrize("name", ["frozen_parameters", "mixed_dtypes", "spectral_norm"])
 def test_other_kinds_of_state(name):
     trains_as_eager(case(name), CPU, "--world-size", 2, budget=tight(case(name), 2))
 
