@@ -27,6 +27,7 @@ struct Driver {
   void *library = dlopen("libcuda.so.1", RTLD_NOW);
   decltype(cuGetErrorString) *describe = find<decltype(cuGetErrorString)>("cuGetErrorString");
   decltype(cuModuleLoadData) *load = find<decltype(cuModuleLoadData)>("cuModuleLoadData");
+  decltype(cuModuleUnload) *unload = find<decltype(cuModuleUnload)>("cuModuleUnload");
   decltype(cuModuleGetFunction) *function = find<decltype(cuModuleGetFunction)>("cuModuleGetFunction");
   decltype(cuLaunchKernel) *launch = find<decltype(cuLaunchKernel)>("cuLaunchKernel");
 };
@@ -58,6 +59,7 @@ CudaKernel::CudaKernel(CudaSource written, const std::string &code, int device)
   runtime::check(cudaSetDevice(device), "choosing the GPU"); // Gives a new thread its context.
   CUmodule module = nullptr;
   check(driver().load(&module, code.data()), "loading a fused kernel");
+  loaded = {module, [](CUmodule owned) { driver().unload(owned); }};
   const auto find = [module](const char *name) {
     CUfunction function = nullptr;
     check(driver().function(&function, module, name), "loading a fused kernel");

@@ -5,12 +5,14 @@
 #include "runtime/fusion/CudaSource.h"
 #include "runtime/fusion/Launch.h"
 
+#include <memory>
+
 namespace memopt::fusion {
 
 /// Such as 90 for the GPU of that index.
 int capabilityOf(int device);
 
-/// Its code stays loaded until the process ends, because a CUDA graph may hold on to it.
+/// It must outlive its launches, and any CUDA graph that has recorded one.
 class CudaKernel {
 public:
   /// `code` is `source`, compiled. Throws `Failure`.
@@ -24,6 +26,7 @@ public:
 private:
   CudaSource source;
   int device;
+  std::shared_ptr<void> loaded;
   void *main = nullptr, *finish = nullptr;
 };
 

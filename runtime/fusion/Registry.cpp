@@ -1,0 +1,88 @@
+#include "runtime/fusion/Registry.h"
+
+#include "runtime/fusion/Nvrtc.h"
+#include "support/Failure.h"
+#include "support/Parallel.h"
+
+namespace memopt::fusion {
+namespace {
+
+constexpr int64_t kRoundsKept = 32;
+
+void build(const std::vector<std::pair<Known *, Variant>> &wanted) {
+  struct Job {
+    CudaSource source;
+    int capability;
+    std::string code;
+    std::exception_ptr failure;
+  };
+  std::vector<Job> jobs;
+  for (const auto &[known, variant] : wanted)
+    jobs.push_back({writeCuda(known->program, variant.second), capabilityOf(variant.first)});
+  parallelFor(std::ssize(jobs), 1, [&](int64_t index, int64_t) {
+    Job &job = jobs[index];
+    try {
+      job.code = compileCuda(job.source.text, job.capability);
+    } catch (const std::exception &) {
+      job.failure = std::current_exception();
+    }
+  });
+  for (size_t index = 0; index < jobs.size(); ++index) {
+    if (jobs[index].failure)
+      std::rethrow_exception(jobs[index].failure);
+    const auto &[known, variant] = wanted[index];
+    known->kernels.try_emplace(variant, std::move(jobs[index].source), jobs[index].code, variant.first);
+  }
+}
+
+} // namespace
+
+Registry &Registry::get() {
+  static auto *const registry = new Registry; // Kernels must not be unloaded after CUDA has shut down.
+  return *registry;
+}
+
+Known &Registry::findLocked(llvm::StringRef text) {
+  auto found = programs.find(text);
+  if (found == programs.end()) {
+    std::optional<Program> program = parse(text);
+    if (!program)
+      throw Failure("the program of a fused call is not valid", "plan the model again");
+    found = programs.try_emplace(text, std::move(*program)).first;
+  }
+  found->second.lastRound = rounds;
+  return found->second;
+}
+
+Known &Registry::find(const c10::intrusive_ptr<c10::ivalue::ConstantString> &text) {
+  const std::scoped_lock lock(mutex);
+  Known &known = findLocked(text->string());
+  if (known.callers.emplace(text).second)
+    std::erase_if(known.callers, [](const auto &caller) { return caller.expired(); });
+  return known;
+}
+
+const CudaKernel &Registry::kernel(Known &known, Variant variant) {
+  const std::scoped_lock lock(mutex);
+  if (!known.kernels.contains(variant))
+    build({{&known, variant}});
+  return known.kernels.at(variant);
+}
+
+void Registry::prepare(const std::set<std::pair<llvm::StringRef, Variant>> &wanted) {
+  const std::scoped_lock lock(mutex);
+  ++rounds;
+  std::vector<std::pair<Known *, Variant>> missing;
+  for (const auto &[text, variant] : wanted)
+    if (Known &known = findLocked(text); !known.kernels.contains(variant))
+      missing.emplace_back(&known, variant);
+  for (auto next = programs.begin(); next != programs.end();) {
+    const auto entry = next++;
+    if (entry->second.lastRound + kRoundsKept < rounds &&
+        std::ranges::all_of(entry->second.callers, [](const auto &caller) { return caller.expired(); }))
+      programs.erase(entry);
+  }
+  build(missing);
+}
+
+} // namespace memopt::fusion
