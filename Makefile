@@ -10,6 +10,9 @@ export JOBS
 export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_NOHASHDIR := 1
 
+# Without its bytecode, each process that imports torch spends seconds compiling it.
+unexport PYTHONDONTWRITEBYTECODE
+
 export TORCH
 export MEMOPT_VENV ?= $(CURDIR)/.venv$(if $(TORCH),-$(TORCH))
 BUILD ?= build$(if $(TORCH),-torch-$(TORCH))

@@ -6,7 +6,9 @@ cd "$(dirname "$0")/.."
 
 readonly sanitizer=$1 build=$2
 shift 2
-read -ra programs <<<"${TESTS:-api_tests fuzz_tests random_model_tests}"
+tests="api_tests random_model_tests"
+[[ $sanitizer == thread ]] || tests+=" fuzz_tests" # They start no threads.
+read -ra programs <<<"${TESTS:-$tests}"
 
 cmake -S . -B "$build" -G Ninja --log-level=WARNING -DMEMOPT_CUDA=OFF -DMEMOPT_SANITIZE="$sanitizer" "$@"
 cmake --build "$build" -j "${JOBS:-$(scripts/jobs.sh)}" --target "${programs[@]}"
