@@ -260,6 +260,7 @@ protected:
     Options roomy = options;
     roomy.mode = Mode::Planned;
     roomy.planOnly = true;
+    roomy.exact |= options.mode == Mode::Paged; // Which has no fusion or tiling to lower its smallest budget.
     roomy.budget = mib(128);
     const Report report = optimize(net.script(), Net::batch(0, rows), roomy).report();
     const auto range = static_cast<double>(report.residentBytes - report.minBudgetBytes);
