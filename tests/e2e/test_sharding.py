@@ -283,6 +283,6 @@ def test_one_rank_issues_its_collectives_to_nccl(name, amp, tmp_path, monkeypatc
     for variable, value in {"": "INFO", "_SUBSYS": "COLL", "_FILE": log}.items():
         monkeypatch.setenv(f"NCCL_DEBUG{variable}", str(value))
     trains_as_eager(case(name), Settings("cuda", amp, clip=0.5), "--world-size", 1, "--shard-param-frac", 0.5)
-    # The reduce-scatters are issued too, but at one rank LibTorch makes them copies, to avoid a fault in NCCL.
+    # At one rank LibTorch turns the reduce-scatters into copies, to avoid a fault in NCCL.
     assert "AllGather" in log.read_text()
     assert "AllReduce" in log.read_text()
