@@ -19,9 +19,15 @@ constexpr int64_t kMostInstructions = 128, kMostLoads = 16, kMostStores = 10;
 /// What may be overlooked beside a tensor of this size: weights, and statistics of its rows.
 Bytes slackBeside(Bytes size) { return {size.count / 8}; }
 
+/// The edits that may not make a step larger than the largest call, even for a while.
+enum class Confined : uint8_t { None, Merges, All };
+
 class Fuser {
 public:
-  explicit Fuser(const ir::Graph &graph) : schedule(graph), steps(schedule.steps), tensors(schedule.tensors) {
+  /// `confined` has an entry for each call.
+  Fuser(const ir::Graph &graph, std::vector<Confined> confined)
+      : schedule(graph), steps(schedule.steps), tensors(schedule.tensors), confined(std::move(confined)),
+        mergedInto(steps.size(), -1) {
     // The largest call sets the smallest budget. Fusion raises that only to a small share of what is stored.
     constexpr int64_t kShare = 16;
     Bytes stored;
@@ -40,15 +46,28 @@ public:
           room += tensors[made].size;
       largestCall = std::max(largestCall, room);
     }
+    constexpr int64_t kForSumsAndWeights = 64;
+    largestCall += Bytes{largestCall.count / kForSumsAndWeights};
   }
 
-  ir::Graph run() {
+  /// If some steps end too large, gives nothing and confines their calls further in `next`.
+  std::optional<ir::Graph> run(std::vector<Confined> &next) {
     for (int round = 0; round < kRounds; ++round) {
       const bool merged = mergeAll();
       if (!recomputeAll() && !merged)
         break;
     }
-    return schedule.toGraph();
+    bool allFit = true;
+    for (size_t id = 0; id < steps.size(); ++id) {
+      size_t whole = id;
+      while (mergedInto[whole] >= 0)
+        whole = mergedInto[whole];
+      if (steps[whole].isFused && steps[whole].program && roomOf(*steps[whole].program) > largestCall) {
+        next[id] = confined[whole] == Confined::None ? Confined::Merges : Confined::All;
+        allFit = false;
+      }
+    }
+    return allFit ? std::optional(schedule.toGraph()) : std::nullopt;
   }
 
 private:
@@ -85,10 +104,11 @@ private:
     return llvm::all_of(ids, [&](TensorId id) { return schedule.isIntactAt(id, place); });
   }
 
-  bool fits(const Program &program) const {
-    const Tensors stores = storesOf(program);
+  Bytes roomOf(const Program &program) const { return sizeOf(loadsOf(program)) + sizeOf(storesOf(program)); }
+
+  bool fits(const Program &program, bool isConfined) const {
     return std::ssize(program.instructions) <= kMostInstructions && program.count(Op::Load) <= kMostLoads &&
-           std::ssize(stores) <= kMostStores && sizeOf(loadsOf(program)) + sizeOf(stores) <= largestCall;
+           std::ssize(storesOf(program)) <= kMostStores && (!isConfined || roomOf(program) <= largestCall);
   }
 
   bool mergeAll() {
@@ -130,8 +150,12 @@ private:
       return !tensors[id].isTransient ||
              llvm::any_of(tensors[id].readers, [&](StepId reader) { return reader != secondId; });
     });
-    if (both->instructions.empty() || !fits(*both) || !(hoist(secondId, firstId) || sink(firstId, secondId)))
+    const Confined stricter = std::max(confined[firstId], confined[secondId]);
+    if (both->instructions.empty() || !fits(*both, stricter != Confined::None) ||
+        !(hoist(secondId, firstId) || sink(firstId, secondId)))
       return false;
+    confined[secondId] = stricter;
+    mergedInto[firstId] = secondId;
     second.time += first.time;
     second.traffic += first.traffic;
     Tensors read = first.reads;
@@ -228,14 +252,15 @@ private:
   }
 
   /// Goes back either to the maker's inputs or just to its other results, whichever is less to read.
-  std::optional<Program> recomputedIn(const Step &reader, TensorId id) const {
+  std::optional<Program> recomputedIn(StepId readerId, TensorId id) const {
+    const Step &reader = steps[readerId];
     std::optional<Program> best;
     for (const bool stopsEarly : {false, true}) {
       std::optional<Program> program =
           recompute(*reader.program, *steps[tensors[id].maker].program, id,
                     [&](TensorId other) { return stopsEarly || llvm::is_contained(reader.reads, other); });
-      if (program && fits(*program) && areIntactAt(loadsOf(*program), reader.place) &&
-          (!best || bytesRead(*program) < bytesRead(*best)))
+      if (program && fits(*program, confined[readerId] == Confined::All) &&
+          areIntactAt(loadsOf(*program), reader.place) && (!best || bytesRead(*program) < bytesRead(*best)))
         best = std::move(program);
     }
     return best;
@@ -253,7 +278,7 @@ private:
     bool isNear = true;
     for (StepId readerId : readers) {
       const Step &reader = steps[readerId];
-      std::optional<Program> program = recomputedIn(reader, id);
+      std::optional<Program> program = recomputedIn(readerId, id);
       if (!program)
         return false;
       moreTraffic += bytesRead(*program) - bytesRead(*reader.program);
@@ -287,10 +312,24 @@ private:
   Schedule schedule;
   std::vector<Step> &steps;
   std::vector<Tensor> &tensors;
+  std::vector<Confined> confined;
+  std::vector<StepId> mergedInto;
   Bytes largestCall;
 };
 
 } // namespace
 } // namespace memopt::fusion
 
-void memopt::passes::fuse(ir::Graph &graph) { graph = fusion::Fuser(graph).run(); }
+// A group often shrinks again as it grows, so the limit on its room is first checked only at the end.
+void memopt::passes::fuse(ir::Graph &graph) {
+  constexpr int kHopefulTries = 4;
+  using fusion::Confined;
+  std::vector<Confined> confined(graph.nodes.size());
+  std::optional<ir::Graph> fused;
+  for (int tries = 0; !fused; ++tries) {
+    if (tries == kHopefulTries)
+      confined.assign(confined.size(), Confined::All);
+    fused = fusion::Fuser(graph, confined).run(confined);
+  }
+  graph = std::move(*fused);
+}
