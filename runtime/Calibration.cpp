@@ -95,6 +95,10 @@ public:
 private:
   static constexpr int kCopies = 24, kTinyRepeats = 32;
 
+  /// In the timelines of real steps, whose updates come in many pieces, the host's lane takes this much
+  /// longer.
+  static constexpr double kHostTimeInStep = 1.12;
+
   /// Contention never speeds anything up; a measurement that says so is noise.
   static Bandwidth slower(Bandwidth a, Bandwidth b) { return {std::min(a.bytesPerSecond, b.bytesPerSecond)}; }
 
@@ -126,7 +130,7 @@ private:
       optimizer::runOnHost(update);
       ++rounds;
     } while (more());
-    return rate({rounds * update.count * kTrafficBytes}, Clock::now() - start);
+    return rate({rounds * update.count * kTrafficBytes}, (Clock::now() - start) * kHostTimeInStep);
   }
 
   /// With `busy`, the host updates for as long as the copies take, and its rate goes there.
