@@ -5,6 +5,7 @@
 #include "memopt/memory.h"
 #include "runtime/Ledger.h"
 #include "runtime/Tensors.h"
+#include "runtime/TorchVersion.h"
 
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
@@ -18,6 +19,14 @@ namespace {
 
 namespace profiler = torch::profiler::impl;
 using runtime::Ledger;
+
+#if MEMOPT_TORCH_SINCE(2, 14)
+profiler::ProfilerStateBase *threadProfiler() { return profiler::ProfilerStateBase::getTLS(); }
+bool hasGlobalProfiler() { return profiler::ProfilerStateBase::getGlobal() != nullptr; }
+#else
+profiler::ProfilerStateBase *threadProfiler() { return profiler::ProfilerStateBase::get(/*global=*/false); }
+bool hasGlobalProfiler() { return profiler::ProfilerStateBase::get(/*global=*/true) != nullptr; }
+#endif
 
 constexpr int64_t kCudaGranule = 512;      ///< PyTorch's allocator rounds up to this.
 constexpr size_t kLongestHistory = 100000; ///< Changes of module that a backward pass can look back on.
@@ -111,7 +120,7 @@ public:
       : ProfilerStateBase(profiler::ProfilerConfig(profiler::ProfilerState::Disabled, false,
                                                    /*profile_memory=*/true)) {}
 
-  static Observer *ofThisThread() { return dynamic_cast<Observer *>(get(/*global=*/false)); }
+  static Observer *ofThisThread() { return dynamic_cast<Observer *>(threadProfiler()); }
   profiler::ActiveProfilerType profilerType() override { return profiler::ActiveProfilerType::NONE; }
 
   void reportMemoryUsage(void *address, int64_t change, size_t allocated, size_t,
@@ -266,7 +275,7 @@ struct MemoryTracker::Impl {
 };
 
 MemoryTracker::MemoryTracker() {
-  if (profiler::ProfilerStateBase::get())
+  if (threadProfiler() || hasGlobalProfiler())
     throw Error("another memory tracker or PyTorch's profiler is running\nhint: end that one first");
   impl = std::make_unique<Impl>();
 }

@@ -2,7 +2,9 @@
 
 #include "frontend/Attention.h"
 #include "frontend/Recorder.h"
+#include "frontend/SharedKey.h"
 #include "runtime/Tensors.h"
+#include "runtime/TorchVersion.h"
 #include "support/Failure.h"
 
 #include <ATen/autocast_mode.h>
@@ -140,28 +142,40 @@ torch::Library &library(const char *space, c10::DispatchKey key) {
   return libraries->emplace_back(torch::Library::IMPL, space, key, __FILE__, __LINE__);
 }
 
+void registerRewrites() {
+  library("_", kRewriteKey).fallback(torch::CppFunction::makeFallthrough());
+  torch::Library &aten = library("aten", kRewriteKey);
+  for (const char *name : {"embedding", "embedding_bag", "embedding_bag.padding_idx", "gather"})
+    aten.impl(name, torch::CppFunction::makeFromBoxedFunction<&useDenseGradient>());
+  for (const std::string cell : {"lstm", "gru", "rnn_tanh", "rnn_relu"})
+    for (const char *overload : {".input", ".data"})
+      aten.impl((cell + overload).c_str(), torch::CppFunction::makeFromBoxedFunction<&prepareRecurrence>());
+  aten.impl("scaled_dot_product_attention", TORCH_FN(attention))
+      .impl("one_hot", TORCH_FN(oneHot))
+      .impl("max", TORCH_FN(extreme<true>))
+      .impl("min", TORCH_FN(extreme<false>))
+      .impl("_cudnn_rnn", torch::CppFunction::makeFromBoxedFunction<&dropUnusedDropoutState>())
+      .impl("_cudnn_init_dropout_state", torch::CppFunction::makeFromBoxedFunction<&callPlainly>())
+      .impl("_convolution", torch::CppFunction::makeFromBoxedFunction<&castTracedConvolution>())
+      .impl("convolution_backward", TORCH_FN(leanConvolutionBackward));
+}
+
+/// Returns the key that leads a thread's calls to the recorder.
+c10::DispatchKey registerRecorder() {
+  if (MEMOPT_TORCH_SINCE(2, 13))
+    return shareRecordKey(record);
+  library("_", kRecordKey).fallback(torch::CppFunction::makeFromBoxedFunction<&record>());
+  return kRecordKey;
+}
+
 } // namespace
 
-void registerWithDispatcher() {
-  static std::once_flag once;
-  std::call_once(once, [] {
-    library("_", kRecordKey).fallback(torch::CppFunction::makeFromBoxedFunction<&record>());
-    library("_", kRewriteKey).fallback(torch::CppFunction::makeFallthrough());
-    torch::Library &aten = library("aten", kRewriteKey);
-    for (const char *name : {"embedding", "embedding_bag", "embedding_bag.padding_idx", "gather"})
-      aten.impl(name, torch::CppFunction::makeFromBoxedFunction<&useDenseGradient>());
-    for (const std::string cell : {"lstm", "gru", "rnn_tanh", "rnn_relu"})
-      for (const char *overload : {".input", ".data"})
-        aten.impl((cell + overload).c_str(), torch::CppFunction::makeFromBoxedFunction<&prepareRecurrence>());
-    aten.impl("scaled_dot_product_attention", TORCH_FN(attention))
-        .impl("one_hot", TORCH_FN(oneHot))
-        .impl("max", TORCH_FN(extreme<true>))
-        .impl("min", TORCH_FN(extreme<false>))
-        .impl("_cudnn_rnn", torch::CppFunction::makeFromBoxedFunction<&dropUnusedDropoutState>())
-        .impl("_cudnn_init_dropout_state", torch::CppFunction::makeFromBoxedFunction<&callPlainly>())
-        .impl("_convolution", torch::CppFunction::makeFromBoxedFunction<&castTracedConvolution>())
-        .impl("convolution_backward", TORCH_FN(leanConvolutionBackward));
-  });
+c10::DispatchKeySet interceptionKeys() {
+  static const c10::DispatchKeySet keys = [] {
+    registerRewrites();
+    return c10::DispatchKeySet({registerRecorder(), kRewriteKey});
+  }();
+  return keys;
 }
 
 } // namespace memopt::frontend

@@ -21,7 +21,6 @@ thread_local Interceptor *currentInterceptor = nullptr;
 Interceptor *Interceptor::current() { return currentInterceptor; }
 
 void Interceptor::intercept(llvm::function_ref<void()> work) {
-  registerWithDispatcher();
   c10::AutogradState &autograd = c10::AutogradState::get_tls_state();
   const auto restore = llvm::make_scope_exit([&autograd, threads = autograd.get_multithreading_enabled()] {
     autograd.set_multithreading_enabled(threads);
@@ -38,7 +37,7 @@ void Interceptor::intercept(llvm::function_ref<void()> work) {
   writeCounts.clear();
   failure = nullptr;
   try {
-    const c10::impl::IncludeDispatchKeyGuard keys(c10::DispatchKeySet({kRecordKey, kRewriteKey}));
+    const c10::impl::IncludeDispatchKeyGuard keys(interceptionKeys());
     work();
     if (failure) // The model caught it, and went on in a way that it would not have.
       std::rethrow_exception(failure);

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 import transformers as hf
 from torch import Tensor, nn
+from torch.jit._trace import trace  # torch 2.16 no longer exports it.
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ if __name__ == "__main__":
     name, out = sys.argv[1], Path(sys.argv[2])
     model, tokens = build(name, "cuda" if torch.cuda.is_available() else "cpu")
     with torch.no_grad():
-        module = torch.jit.trace(model, (tokens,), check_trace=False)
+        module = trace(model, (tokens,), check_trace=False)
     torch.cuda.empty_cache()  # other workloads may be tracing
     module.save(str(out / f"{name}.pt"))
     torch.save([(tokens.cpu(),)], out / f"{name}.batches.pt")
