@@ -20,6 +20,7 @@ def main() -> None:
     parser.add_argument("--lr", type=float, default=1e-4)
     parser.add_argument("--save", type=Path, default=Path("finetuned"))
     args = parser.parse_args()
+    args.save.mkdir(parents=True, exist_ok=True)  # A bad path fails now, not after the training.
 
     batches = random_windows(args.model, args.text, args.batch, args.length)
     model = memopt.optimize(

@@ -21,6 +21,7 @@ def main() -> None:
     parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--save", type=Path, default=Path("adapter"))
     args = parser.parse_args()
+    args.save.mkdir(parents=True, exist_ok=True)  # A bad path fails now, not after the training.
 
     batches = random_windows(args.model, args.text, args.batch, args.length)
     adapters = LoraConfig(task_type="CAUSAL_LM", r=8, lora_dropout=0.05, target_modules="all-linear")

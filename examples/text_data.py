@@ -10,7 +10,8 @@ from transformers import AutoTokenizer
 
 def random_windows(model: str, text: Path, rows: int, length: int) -> Iterator[dict[str, Tensor]]:
     """Endless batches of one shape, so that one plan serves them all."""
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(model)(text.read_text(), verbose=False)["input_ids"])
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokens = torch.tensor(tokenizer(text.read_text("utf-8", errors="replace"), verbose=False)["input_ids"])
     if len(tokens) < length:
         raise SystemExit(f"error: {text} has {len(tokens)} tokens, fewer than --length")
     windows = tokens.unfold(0, length, 1)

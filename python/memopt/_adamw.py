@@ -1,5 +1,6 @@
 """The optimizer. Gradients and moments are inside the runtime, so this only steers its update."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,6 +21,7 @@ class AdamW(torch.optim.Optimizer):
 
     `clip` limits the global L2 norm of the gradients, as `clip_grad_norm_` would. After each step,
     `grad_norm` is that norm before clipping, and `skipped` tells whether an fp16 gradient overflowed.
+    `foreach`, `fused` and `capturable` choose among torch's kernels, and make no difference here.
     """
 
     _store: Store
@@ -31,11 +33,20 @@ class AdamW(torch.optim.Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
+        amsgrad: bool = False,
         *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
         clip: float | None = None,
     ) -> None:
         if clip is not None and not clip >= 0:
             raise ValueError(f"clip must be 0 or more, not {clip}")
+        for name, given in (("amsgrad", amsgrad), ("maximize", maximize), ("differentiable", differentiable)):
+            if given:
+                raise ValueError(f"memopt.AdamW does not support {name}={given}")
         self.clip = clip
         self.grad_norm: float | None = None
         self.skipped = False
@@ -79,6 +90,7 @@ class AdamW(torch.optim.Optimizer):
                 "hint: unfreeze it first; you can still freeze it afterwards"
             )
         self._store.update_only([parameter.key for parameter in chosen])
+        self._store.frozen = {one.key for one in self._parameters() if one.trained and not one.requires_grad}
 
     def _take_over(self) -> None:
         """A new optimizer starts without moments, unless they come from a checkpoint."""
@@ -103,7 +115,7 @@ class AdamW(torch.optim.Optimizer):
             check_group(group)
             values = group["lr"], *group["betas"], group["eps"], group["weight_decay"]
             model.set_hyperparameters([parameter.key for parameter in group["params"]], *map(float, values))
-        model.set_clip(self.clip or 0.0)
+        model.set_clip(0.0 if self.clip in (None, math.inf) else self.clip)
         self.grad_norm, self.skipped, self.loss_scale = model.update()
         return loss
 

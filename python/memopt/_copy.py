@@ -33,6 +33,8 @@ def copy_module(root: nn.Module, replacements: dict[int, Tensor]) -> nn.Module:
             copies[id(value)] = kind.__new__(kind) if is_graph else object.__new__(kind)
         elif isinstance(value, weakref.ref) and id(value()) in replacements:
             copies[id(value)] = weakref.ref(replacements[id(value())])
+        elif isinstance(value, types.MethodType | functools.partial):
+            share_bound_values(value, snapshot.numbers.keys() | replacements.keys(), copies)
         elif id(value) not in with_cells and not is_copyable(value, with_cells):
             copies[id(value)] = value
 
@@ -51,9 +53,21 @@ def copy_module(root: nn.Module, replacements: dict[int, Tensor]) -> nn.Module:
     return copies[id(root)]
 
 
+def share_bound_values(function: Any, copied: set[int], copies: dict[int, Any]) -> None:
+    """What a hook stores its findings in stays the caller's, unless it holds a part of the module."""
+    is_method = isinstance(function, types.MethodType)
+    for value in (
+        [function.__self__] if is_method else [function.func, *function.args, *function.keywords.values()]
+    ):
+        if isinstance(value, types.MethodType | functools.partial):
+            share_bound_values(value, copied, copies)
+        elif copied.isdisjoint(Snapshot(value, with_variables=False).numbers):
+            copies.setdefault(id(value), value)
+
+
 def is_copyable(value: object, with_cells: set[int]) -> bool:
     """What is not, such as a lock or a process group, is shared with the original."""
-    if isinstance(value, types.MethodType | functools.partial | torch.fx.Graph) or is_generator(value):
+    if isinstance(value, torch.fx.Graph) or is_generator(value):
         return True
     return id(getattr(value, "__dict__", None)) in with_cells
 

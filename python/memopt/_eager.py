@@ -6,6 +6,7 @@ every call. That must be a pure function, since it is also called to rehearse an
 
 import contextlib
 import itertools
+import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
@@ -95,6 +96,7 @@ class EagerSource:
         self._raised: BaseException | None = None
         self._need_precision: set[int] = set()
         self._is_starting = self._warned = False
+        self._thread_in_forward: int | None = None
 
     def start(
         self, entry: Callable[[_C.Callable, _C.Batch, _C.Options], Made], args: Any, kwargs: dict[str, Any]
@@ -118,6 +120,12 @@ class EagerSource:
             leaf.data = torch.zeros((), dtype=leaf.dtype).expand(leaf.shape)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._thread_in_forward == threading.get_ident():  # The module calls itself.
+            return self.root._call_impl(*args, **kwargs)
+        with self.store.turn:
+            return self._call(args, kwargs)
+
+    def _call(self, args: Any, kwargs: dict[str, Any]) -> Any:
         call = self._prepare(args, kwargs)
         with self._raising_own_errors():
             outputs, outcome = self.store.call(call.batch())
@@ -146,7 +154,7 @@ class EagerSource:
             if self._state:
                 old = self._state[0]
                 self._last_changed = min(old.places(old.changes(old.contents)), default="an attribute")
-            state = Snapshot(self.root)
+            state = Snapshot(self.root, select=self._settings.select)
             self._state = state, self._number_state(state.signature)
         self._new_states = self._new_states + 1 if self._number_state.count > states else 0
         inputs = Snapshot([tuple(args), kwargs])
@@ -225,12 +233,14 @@ class EagerSource:
         rounded = {id(leaf) for leaf, dtype in leaves if leaf.dtype != dtype}
         generators = _generators.shared_generators() + call.state.generators + call.inputs.generators
         states = list(map(_generators.state_of, generators))
+        self._thread_in_forward = threading.get_ident()
         try:
             with patched(call.state.paths, rounded, self._need_precision, self._settings.device.type):
                 result = self.root._call_impl(*args, **kwargs)
                 if self._settings.select:
                     result = self._settings.select(result)
         finally:
+            self._thread_in_forward = None
             draws = _generators.rewind(generators, states)
         if draws and _C.is_captured():
             cause = f"forward draws numbers from {_generators.name_of(draws[0][0])}"
@@ -284,9 +294,8 @@ def make_leaf(name: str, tensor: Tensor) -> Tensor:
         raise Error(f"{name} has a gradient hook, which mem-opt would not call\nhint: remove the hook")
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise Error(f"{name} is a {type(tensor).__name__}\nhint: optimize a module with plain tensors")
-    leaf = (
-        nn.Parameter(tensor.data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else tensor.data
-    )
+    data = tensor.detach().clone() if tensor.is_inference() else tensor.data
+    leaf = nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
     vars(leaf).update(vars(tensor))
     return leaf
 

@@ -1,5 +1,6 @@
 """`optimize`, and the module that it returns."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, Self, Unpack
@@ -16,6 +17,7 @@ from memopt._script import ScriptSource
 from memopt._snapshot import NAMESPACES
 
 Source = EagerSource | ScriptSource
+SAVERS = "save_pretrained", "push_to_hub"  # Methods of transformers and peft that read all the weights.
 
 
 def make_source(module: nn.Module | torch.export.ExportedProgram, settings: Settings) -> Source:
@@ -32,6 +34,7 @@ def make_source(module: nn.Module | torch.export.ExportedProgram, settings: Sett
     return EagerSource(module, settings)
 
 
+@torch.inference_mode(False)
 def optimize(
     module: nn.Module | torch.export.ExportedProgram,
     example_inputs: tuple[Any, ...] | Mapping[str, Any] | Tensor,
@@ -45,7 +48,8 @@ def optimize(
     settings = Settings(options)
     args, kwargs = as_arguments(example_inputs)
     source = make_source(module, settings)
-    optimized = OptimizedModule(source, is_exported=isinstance(module, torch.export.ExportedProgram))
+    is_exported = isinstance(module, torch.export.ExportedProgram)
+    optimized = OptimizedModule(source, is_exported=is_exported, is_sharded=settings.is_sharded)
     with settings.on_device():
         source.store.model = source.start(_C.optimize, args, kwargs)
     source.release_weights()
@@ -57,12 +61,13 @@ class OptimizedModule(nn.Module):
 
     _source: Source
     _is_exported: bool
+    _is_sharded: bool
 
-    def __init__(self, source: Source, *, is_exported: bool) -> None:
+    def __init__(self, source: Source, *, is_exported: bool, is_sharded: bool) -> None:
         super().__init__()
         shared = (*NAMESPACES, "_non_persistent_buffers_set")
         vars(self).update({name: vars(source.root)[name] for name in shared})
-        vars(self).update(_source=source, _is_exported=is_exported)
+        vars(self).update(_source=source, _is_exported=is_exported, _is_sharded=is_sharded)
         del vars(self)["training"]
         # Methods such as `generate` call the copy of the original, which then comes here.
         source.root._compiled_call_impl = weakly(source.__call__)
@@ -70,7 +75,16 @@ class OptimizedModule(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if "_source" not in vars(self) or name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self._source.root, name)
+        found = getattr(self._source.root, name)
+        return functools.partial(self._save_plainly, name) if name in SAVERS else found
+
+    def _save_plainly(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_sharded:
+            raise Error(
+                f"{method} needs the weights of all ranks\n"
+                "hint: call static_module() on every rank, and save its result on one"
+            )
+        return getattr(self.static_module(), method)(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self):
@@ -79,6 +93,8 @@ class OptimizedModule(nn.Module):
             setattr(self._source.root, name, value)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self._source.__call__)(*args, **kwargs)
         return self._source(*args, **kwargs)
 
     @property
@@ -103,19 +119,20 @@ class OptimizedModule(nn.Module):
         self, *, only_rank0: bool = False, dtype: torch.dtype | None = None, **kwargs: Any
     ) -> dict[str, Any]:
         """Copies on the host, under the original's keys. With `only_rank0`, other ranks get meta tensors."""
-        with self._source.holding(dict(self._model.state(only_rank0, dtype))):
+        with self._source.store.turn, self._source.holding(dict(self._model.state(only_rank0, dtype))):
             return self._source.root.state_dict(**kwargs)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         """As for any module, but a state that is refused changes no weight. `assign` makes no difference."""
-        with self._source.store.writing_at_once():
+        with self._source.store.turn, self._source.store.writing_at_once():
             return self._source.root.load_state_dict(state_dict, strict)
 
     def static_module(self, *, only_rank0: bool = False, dtype: torch.dtype | None = None) -> Any:
         """A plain module of the original's class on the host, with the present weights."""
-        return self._source.static_module(only_rank0, dtype)
+        with self._source.store.turn:
+            return self._source.static_module(only_rank0, dtype)
 
     def save_checkpoint(self, folder: str | os.PathLike[str]) -> None:
         """Replaces the checkpoint in `folder`, whole or not at all. Only between updates."""

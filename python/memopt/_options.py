@@ -75,6 +75,7 @@ class Settings:
         options["device"] = self.device.type
         options["amp"] = AMP_NAMES.get(options["amp"], options["amp"])
         options["process_group"] = find_group(options["process_group"])
+        self.is_sharded = options["process_group"] is not None
         for size in ("budget", "host_budget"):
             if options[size] is None:
                 options[size] = "auto"

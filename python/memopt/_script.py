@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +10,31 @@ from torch import Tensor, nn
 from memopt import _C
 from memopt._errors import Error
 from memopt._options import Settings
-from memopt._snapshot import Snapshot, dotted
+from memopt._snapshot import Snapshot, as_dict, dotted, read_scripted
 from memopt._stored import Store, StoredTensor
 
 Made = TypeVar("Made")
+
+
+class Outline(nn.Module):
+    """Has the names of a script module. The runtime would not see a new attribute value or a hook."""
+
+    _fixed: frozenset[str] = frozenset()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._fixed:
+            self._refuse(f"{name} cannot be set")
+        super().__setattr__(name, value)
+
+    def _refuse_hook(self, *_: object, **__: object) -> NoReturn:
+        self._refuse("a hook cannot be added")
+
+    register_forward_hook = register_forward_pre_hook = register_full_backward_hook = _refuse_hook
+
+    def _refuse(self, what: str) -> NoReturn:
+        raise Error(
+            f"{what} inside an optimized ScriptModule\nhint: change the module before you optimize it"
+        )
 
 
 class ScriptSource:
@@ -30,7 +51,7 @@ class ScriptSource:
 
     def _outline(self, module: nn.Module, path: str, stored: dict[Any, Any]) -> nn.Module:
         """Plain modules with the same names, for `named_parameters` and `state_dict`."""
-        outline = nn.Module()
+        outline = Outline()
         outline.training = getattr(module, "training", False)
         for kind in ("_parameters", "_buffers"):
             for name, tensor in getattr(module, kind).items():
@@ -38,15 +59,17 @@ class ScriptSource:
                     continue
                 view = tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.requires_grad
                 if view not in stored:
-                    like = (
-                        nn.Parameter(tensor.data, tensor.requires_grad) if kind == "_parameters" else tensor
-                    )
+                    like = tensor
+                    if kind == "_parameters":
+                        like = nn.Parameter(torch.empty_like(tensor, device="meta"), tensor.requires_grad)
                     stored[view] = StoredTensor.like(
                         like, dotted(path, name), self.store, self._settings.device
                     )
                 getattr(outline, kind)[name] = stored[view]
         for name, child in module._modules.items():
             outline._modules[name] = self._outline(child, dotted(path, name), stored)  # type: ignore[arg-type]
+        names = as_dict(read_scripted(module)).keys() | outline._modules.keys()
+        outline._fixed = frozenset(names - {"training"})
         return outline
 
     def start(self, entry: Callable[[Any, _C.Batch, _C.Options], Made], args: Any, kwargs: Any) -> Made:
@@ -69,8 +92,9 @@ class ScriptSource:
         self._modes = modes
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._pass_on_mode()
-        return self.store.call(self._signature.bind(args, kwargs))
+        with self.store.turn:
+            self._pass_on_mode()
+            return self.store.call(self._signature.bind(args, kwargs))
 
     @contextlib.contextmanager
     def holding(self, values: dict[str, Tensor]) -> Iterator[None]:

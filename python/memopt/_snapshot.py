@@ -37,6 +37,7 @@ OPAQUE = (
     torch._ops.OpOverloadPacket,
 )
 NAMESPACES = ("_modules", "_parameters", "_buffers")
+HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 VARIABLE = "the variable "  # Starts the place of what is no attribute.
 
 
@@ -152,7 +153,7 @@ class Identity:
 class Snapshot:
     """Two snapshots with equal signatures list their objects, cells and tensors in the same order."""
 
-    def __init__(self, root: object, *, with_variables: bool = True) -> None:
+    def __init__(self, root: object, *, with_variables: bool = True, select: object = None) -> None:
         self.objects: list[Any] = []
         self.cells: list[Cell] = []
         self.contents: list[list[Any]] = []
@@ -164,6 +165,8 @@ class Snapshot:
         self._with_variables = with_variables
         self._seen_code: set[object] = set()
         self._visit(root, "")
+        if select:
+            self._add_variables(select, is_hook=True)
         for cell in self.cells:  # It grows meanwhile.
             self.contents.append(contents := cell.read(cell.target))
             self._marks.append(len(contents))
@@ -184,6 +187,8 @@ class Snapshot:
                 self._add_namespace(value, path)
             else:
                 self._visit(value, dotted(path, name))
+            for hook in value.values() if name in HOOKS and isinstance(value, dict) else ():
+                self._add_variables(hook, is_hook=True)
 
     def _add_namespace(self, names: dict[str, Any], path: str) -> None:
         if self._is_new(names):
@@ -255,11 +260,11 @@ class Snapshot:
             self._visit(vars(value), place)
         return True
 
-    def _add_variables(self, code: type | types.FunctionType) -> None:
-        if not self._with_variables or code in self._seen_code:
+    def _add_variables(self, code: object, *, is_hook: bool = False) -> None:
+        if not self._with_variables or (id(code), is_hook) in self._seen_code:
             return
-        self._seen_code.add(code)
-        for variable in variables_of(code):
+        self._seen_code.add((id(code), is_hook))
+        for variable in variables_of(code, is_hook=is_hook):
             if (key := (id(variable.owner), variable.name)) not in self._seen_code:
                 self._seen_code.add(key)
                 self.cells.append(Cell(variable, Variable.read, Variable.write, VARIABLE + variable.name))

@@ -1,13 +1,16 @@
 """What an optimized module has in place of its parameters and buffers, whose values the runtime holds."""
 
 import contextlib
+import functools
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from memopt import _C
 from memopt._errors import Error
@@ -21,13 +24,30 @@ class Store:
     def __init__(self) -> None:
         self.optimizer: object = None  # Identifies the one whose moments the model holds.
         self.before_call: weakref.WeakMethod[Callable[[], None]] | None = None
+        self.frozen: set[str] = set()  # The optimizer's parameters that were trained, and are frozen for now.
+        self.turn = threading.RLock()  # The runtime takes one thread at a time.
         self._writes: dict[str, Tensor] | None = None
         self._updated: list[str] | None = None
 
     def call(self, batch: _C.Batch) -> Any:
-        if self.before_call and (prepare := self.before_call()):
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+            raise Error("an optimized module cannot be traced or exported\nhint: use its static_module()")
+        if torch.is_grad_enabled() and self.before_call and (prepare := self.before_call()):
             prepare()
-        return self.model.call(batch)
+        result = self.model.call(batch)
+        if self.frozen:
+            results = (value for value in tree_leaves(result) if isinstance(value, Tensor))
+            for node in {tensor.grad_fn for tensor in results if tensor.grad_fn}:
+                node.register_prehook(functools.partial(self._refuse_thawed, self.frozen))
+        return result
+
+    def _refuse_thawed(self, frozen: set[str], _: object) -> None:
+        """Backward gives gradients to the parameters that are trained by then."""
+        if thawed := frozen.intersection(self._updated or ()):
+            raise Error(
+                f"{min(thawed)} was frozen in the call that backward has reached, and is trained now\n"
+                "hint: call backward before you unfreeze it"
+            )
 
     def update_only(self, names: list[str]) -> None:
         if names != self._updated:
@@ -83,6 +103,9 @@ class StoredTensor(Tensor):
         if op is torch.ops.aten.copy_.default and not isinstance(args[1], StoredTensor):
             stored.store.write(stored.key, args[1].expand(stored.shape))
             return stored
+        is_copy_within = op is torch.ops.aten.copy_.default and stored is args[0]
+        if is_copy_within and (stored.store, stored.key) == (args[1].store, args[1].key):
+            return stored  # Batch norm loads its own counter if a state lacks one.
         stored._refuse_use()
 
     def _refuse_use(self, *_: object, **__: object) -> NoReturn:

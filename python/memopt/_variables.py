@@ -3,40 +3,58 @@
 import argparse
 import collections
 import dis
+import enum
 import functools
 import inspect
+import logging
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 MISSING = object()
-# Other objects may be live ones, such as a logger with a thread, which must not be put back to an old state.
-DATA = frozenset(
-    {type(None), bool, int, float, str, Tensor, list, dict, set, types.SimpleNamespace, argparse.Namespace}
+COLLECTIONS = frozenset(
+    {list, dict, set, types.SimpleNamespace, argparse.Namespace}
     | {collections.deque, collections.defaultdict, collections.OrderedDict, collections.Counter}
 )
+# Other objects may be live ones, such as a logger with a thread, which must not be put back to an old state.
+DATA = COLLECTIONS | {type(None), bytes, range, slice, frozenset, Tensor, torch.dtype, torch.device}
+NO_HELPERS = type, types.ModuleType, types.FunctionType, logging.Logger, nn.Module, Tensor
+LOADS = "LOAD_ATTR", "LOAD_METHOD"
+
+
+def is_data(value: object) -> bool:
+    if type(value) in DATA or isinstance(value, int | float | complex | str | tuple | enum.Enum):
+        return True
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and (isinstance(value, numpy.generic) or type(value) is numpy.ndarray)
 
 
 class Variable(NamedTuple):
     owner: dict[str, Any] | types.CellType | type
     name: str
+    is_assigned: bool = False  # By a hook, so it may hold anything, or not exist yet.
+
+    def value(self) -> Any:
+        if not isinstance(self.owner, types.CellType):
+            return (self.owner if isinstance(self.owner, dict) else vars(self.owner)).get(self.name, MISSING)
+        try:
+            return self.owner.cell_contents
+        except ValueError:
+            return MISSING
 
     def read(self) -> list[Any]:
-        if isinstance(self.owner, types.CellType):
-            try:
-                value = self.owner.cell_contents
-            except ValueError:
-                value = MISSING
-        else:
-            value = (self.owner if isinstance(self.owner, dict) else vars(self.owner)).get(self.name, MISSING)
-        return [value if type(value) in DATA else MISSING]
+        value = self.value()
+        return [value if self.is_assigned or is_data(value) else MISSING]
 
     def write(self, contents: list[Any]) -> None:
         if contents[0] is MISSING:
-            return
-        if isinstance(self.owner, dict):
+            if self.is_assigned and isinstance(self.owner, dict):
+                self.owner.pop(self.name, None)
+        elif isinstance(self.owner, dict):
             self.owner[self.name] = contents[0]
         else:
             setattr(self.owner, self.name if isinstance(self.owner, type) else "cell_contents", contents[0])
@@ -47,27 +65,76 @@ def is_torchs(code: type | types.FunctionType) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def global_names(code: types.CodeType) -> list[str]:
-    names = {op.argval for op in dis.get_instructions(code) if op.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")}
+def names_in(code: types.CodeType, *opnames: str) -> list[str]:
+    names = {op.argval for op in dis.get_instructions(code) if op.opname in opnames}
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
-            names.update(global_names(inner))
+            names.update(names_in(inner, *opnames))
     return sorted(names)
 
 
-def variables_of(code: type | types.FunctionType) -> Iterator[Variable]:
+def own_function(value: object) -> types.FunctionType | None:
+    """The function behind a method, a property or a decorator, unless it is torch's."""
+    if isinstance(value, property):
+        value = value.fget
+    if isinstance(value, staticmethod | classmethod | types.MethodType):
+        value = value.__func__
+    if isinstance(value, types.FunctionType):
+        value = inspect.unwrap(value)
+    return value if isinstance(value, types.FunctionType) and not is_torchs(value) else None
+
+
+def variables_of(code: object, *, is_hook: bool = False) -> Iterator[Variable]:
     """Those that hold data now. For a class, this covers its bases and their methods."""
-    return (variable for variable in candidates(code) if variable.read()[0] is not MISSING)
+    found = of_hook(code) if is_hook else candidates(code)
+    return (variable for variable in found if variable.is_assigned or variable.read()[0] is not MISSING)
 
 
-def candidates(code: type | types.FunctionType) -> Iterator[Variable]:
+def candidates(code: object) -> Iterator[Variable]:
     if isinstance(code, type):
         for base in code.__mro__:
             for name, value in () if is_torchs(base) else list(vars(base).items()):
-                if isinstance(value, types.FunctionType) and name != "__init__":
+                if own_function(value) and name != "__init__":
                     yield from candidates(value)
                 elif not name.startswith("__"):
                     yield Variable(base, name)
-    elif isinstance(function := inspect.unwrap(code), types.FunctionType) and not is_torchs(function):
-        yield from (Variable(function.__globals__, name) for name in global_names(function.__code__))
+    elif function := own_function(code):
+        names = names_in(function.__code__, "LOAD_GLOBAL", "STORE_GLOBAL")
+        yield from (Variable(function.__globals__, name) for name in names)
         yield from map(Variable, function.__closure__ or (), function.__code__.co_freevars)
+
+
+def of_hook(hook: Any) -> Iterator[Variable]:
+    """A hook also reaches what is bound to it, and the attributes that it names in objects."""
+    bound = []
+    while isinstance(hook, functools.partial):
+        bound += [*hook.args, *hook.keywords.values()]
+        hook = hook.func
+    if not inspect.isroutine(hook):
+        hook = hook.__call__
+    if not (function := own_function(hook)):
+        return
+    bound += [getattr(hook, "__self__", None), *(function.__defaults__ or ())]
+    bound += (function.__kwdefaults__ or {}).values()
+    yield from (
+        Variable(function.__globals__, name, True) for name in names_in(function.__code__, "STORE_GLOBAL")
+    )
+    yield from (named := list(candidates(function)))
+    for value in bound + [variable.value() for variable in named]:
+        if type(value) in COLLECTIONS:
+            yield Variable({function.__name__: value}, function.__name__)
+        elif hasattr(value, "__dict__") and not (is_data(value) or isinstance(value, NO_HELPERS)):
+            yield from attributes_of(value, function)
+
+
+def attributes_of(helper: object, function: types.FunctionType) -> Iterator[Variable]:
+    """Those that `function` names, itself or through the helper's methods."""
+    functions = [function]
+    for each in functions:  # It grows meanwhile.
+        for name in names_in(each.__code__, *LOADS):
+            method = own_function(inspect.getattr_static(type(helper), name, None))
+            if method and method not in functions:
+                functions.append(method)
+    for opnames in (("STORE_ATTR",), LOADS):
+        for name in sorted({name for each in functions for name in names_in(each.__code__, *opnames)}):
+            yield Variable(vars(helper), name, opnames != LOADS)

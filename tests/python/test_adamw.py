@@ -109,3 +109,36 @@ def test_misuse_is_explained(pair, device):
         memopt.AdamW([{"params": model.parameters(), "amsgrad": True}])
     with pytest.raises(ValueError, match="lr must be"):
         memopt.AdamW(model.parameters(), lr=-1)
+
+
+def test_torchs_other_arguments_are_accepted_or_explained(pair, device):
+    model, eager = pair
+    train(model, batches(), device, fused=True, foreach=None, amsgrad=False, clip=float("inf"))
+    train(eager, batches(), device)
+    assert_same_state(model, eager)
+    with pytest.raises(ValueError, match="maximize"):
+        adamw(model, maximize=True)
+
+
+def test_an_evaluation_may_freeze_parameters_for_a_while(pair, device):
+    for model in pair:
+        optimizer = adamw(model)
+        for (x,) in batches():
+            result = call(model, (x,), device)
+            with torch.no_grad():  # As in peft's disable_adapter.
+                reference = call(model.requires_grad_(False), (2 * x,), device)
+                model.requires_grad_(True)
+            mean_square(result - reference).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same_state(*pair)
+
+
+def test_backward_through_a_call_with_a_parameter_since_unfrozen_is_refused(pair, device):
+    model, _ = pair
+    optimizer = adamw(model)
+    first = call(model.requires_grad_(False), batches()[0], device)
+    second = call(model.requires_grad_(True), batches()[1], device)
+    with pytest.raises(memopt.Error, match="before you unfreeze"):
+        (first + second).sum().backward()
+    optimizer.zero_grad()

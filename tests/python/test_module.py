@@ -3,6 +3,7 @@ import gc
 import subprocess
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -216,3 +217,60 @@ except ImportError as error:
 """
     output = subprocess.check_output([sys.executable, "-c", program], env=child_environment, text=True)
     assert "torch 2.3.1 is installed\nhint: install torch==" in output and output.endswith("False\n")
+
+
+def test_a_module_may_call_itself():
+    class Recursive(nn.Linear):
+        def forward(self, x):
+            return sum(map(self, x)) if isinstance(x, list) else super().forward(x)
+
+    module, (x,) = Recursive(WIDTH, 1), batches()[0]
+    model = optimize(module, ([x, x + 1],))
+    assert_close(model([x, x + 1, x + 2]), module([x, x + 1, x + 2]))
+
+
+@pytest.mark.parametrize("convert", [lambda module: module, torch.jit.script], ids=["eager", "script"])
+def test_threads_take_turns(convert):
+    model = optimize(convert(mlp()), batches()[0], infer=True)
+    inputs = [batches()[0][0][: 1 + index % 3] + index for index in range(40)]
+    with ThreadPoolExecutor(4) as pool:
+        assert_close(list(pool.map(model, inputs)), list(map(mlp(), inputs)))
+
+
+def test_compiling_changes_nothing_and_tracing_is_refused():
+    model = optimize(mlp(), batches()[0])
+    with pytest.raises(memopt.Error, match="static_module"):
+        torch.jit.trace(model, batches()[0])
+    (x,) = batches(rows=3)[0]
+    assert_close(torch.compile(model, backend="eager")(x), mlp()(x))
+
+
+@pytest.mark.parametrize("convert", [lambda module: module, torch.jit.script], ids=["eager", "script"])
+def test_everything_may_happen_in_inference_mode(convert):
+    with torch.inference_mode():
+        module, (x,) = nn.Sequential(mlp(), nn.BatchNorm1d(WIDTH)).eval(), batches()[0]
+        model = optimize(convert(module), (x,), infer=True)
+        assert_close(model(x[:3]), module(x[:3]))
+        assert_same_state(model, module)
+
+
+def test_a_state_may_lack_the_counter_of_a_batch_norm():
+    module = nn.Sequential(mlp(), nn.BatchNorm1d(WIDTH))
+    pair = train_both(module, batches())
+    for one in pair:
+        one.load_state_dict({key: value for key, value in module.state_dict().items() if value.ndim})
+    assert_same_state(*pair)
+
+
+def test_changes_inside_a_script_module_are_refused():
+    class Tempered(nn.Linear):
+        def forward(self, x):
+            return nn.functional.linear(x, self.weight) / self.temperature
+
+    inner = Tempered(WIDTH, 1)
+    inner.temperature = 1.0
+    model = optimize(torch.jit.script(nn.Sequential(inner)), batches()[0])
+    with pytest.raises(memopt.Error, match="temperature cannot be set"):
+        model.get_submodule("0").temperature = 2.0
+    with pytest.raises(memopt.Error, match="hook cannot be added"):
+        model.get_submodule("0").register_forward_hook(print)

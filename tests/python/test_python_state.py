@@ -1,6 +1,7 @@
 """What forward does in Python, where no plan sees it."""
 
 import copy
+import functools
 import random
 
 import numpy as np
@@ -282,3 +283,62 @@ def test_recurrent_and_parametrized_layers(device):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         model, eager = train_both(module, batches(), device)
     assert_close(model.static_module()(*batches()[0]), copy.deepcopy(eager).cpu()(*batches()[0]))
+
+
+class Recorder:
+    def method(self, module, inputs, output):
+        self.keep(output)
+
+    def keep(self, output):
+        self.features = output.detach()
+
+    def closure(self):
+        return lambda module, inputs, output: self.keep(output)
+
+    def partial(self):
+        return functools.partial(lambda seen, *call: seen.update(features=call[-1].detach()), vars(self))
+
+    def default(self):
+        return lambda module, inputs, output, seen=self.__dict__: seen.update(features=output.detach())
+
+
+@pytest.mark.parametrize("is_early", [True, False])
+@pytest.mark.parametrize("kind", ["method", "closure", "partial", "default"])
+def test_a_hook_stores_features_in_what_is_bound_to_it(kind, is_early):
+    recorder, module, (x,) = Recorder(), mlp(), batches()[0]
+    hook = recorder.method if kind == "method" else getattr(recorder, kind)()
+    if is_early:
+        module[1].register_forward_hook(hook)
+    model = optimize(module, (x,))
+    if not is_early:
+        model.get_submodule("1").register_forward_hook(hook)
+    assert vars(recorder) == {}
+    for scale in (1, 2, 3):
+        model(x * scale)
+        assert_close(recorder.features, mlp()[:2](x * scale))
+    assert model.report().mode == "planned"
+
+
+@pytest.mark.parametrize("kind", [np.float64, lambda number: np.array([number]), lambda number: (number,)])
+def test_variables_of_numpy_and_tuples_are_followed(kind):
+    class Scaled(nn.Identity):
+        @property
+        def factor(self):
+            return float(np.sum(scale))
+
+        def forward(self, x):
+            return x * self.factor
+
+    scale, (x,) = kind(1.0), batches()[0]
+    model = optimize(Scaled(), (x,), infer=True)
+    for number in (2.0, 3.0):
+        scale = kind(number)
+        assert_close(model(x), x * number)
+
+
+def test_select_sees_its_variables_change():
+    (x,), labels = batches()[0], torch.arange(8)
+    model = optimize(mlp(), (x,), select=lambda logits: nn.functional.cross_entropy(logits, labels))
+    for _ in range(2):
+        labels = labels + 5
+        assert_close(model(x), nn.functional.cross_entropy(mlp()(x), labels))

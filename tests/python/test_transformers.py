@@ -53,7 +53,7 @@ def test_generate_and_save_pretrained(device, tmp_path):
     model = optimize(module, {"input_ids": prompt}, device, infer=True)
     options = {"max_new_tokens": 3, "do_sample": False}
     assert_close(model.generate(prompt, **options), module.to(device).generate(prompt, **options))
-    model.static_module().save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path)
     assert_close(type(module).from_pretrained(tmp_path).state_dict(), module.state_dict(), tolerance=0)
 
 
