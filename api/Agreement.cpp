@@ -43,6 +43,37 @@ uint64_t checksumOf(const runtime::StateTensor &tensor) {
   return checksum;
 }
 
+bool feedsAnother(const ir::Node &node, const ir::Operand &operand) {
+  // Batch norm's backward takes the running statistics, and ignores them.
+  return node.phase == ir::Phase::Forward && !node.replays && operand.access != ir::Access::Effect &&
+         llvm::any_of(node.operands, [&](const ir::Operand &other) {
+           return other.buffer != operand.buffer && other.changes() && other.access != ir::Access::Workspace;
+         });
+}
+
+/// What `shareBuffers` sends.
+std::set<std::pair<ir::Role, std::string>> writtenState(const ir::Graph &plan, bool evaluates) {
+  std::set<ir::BufferId> changed, feeding;
+  for (const ir::Node &node : plan.nodes) {
+    if (node.op == ir::builtin::kUpdate)
+      continue;
+    for (const ir::Operand &operand : node.operands) {
+      if (operand.changes())
+        changed.insert(operand.buffer);
+      if (feedsAnother(node, operand))
+        feeding.insert(operand.buffer);
+    }
+  }
+  // By name, since the ranks' plans number their buffers differently.
+  std::set<std::pair<ir::Role, std::string>> shared;
+  for (ir::BufferId id : changed)
+    if (const ir::Buffer &buffer = plan.buffers[id];
+        buffer.role == ir::Role::Parameter ||
+        (buffer.role == ir::Role::ModuleBuffer && (evaluates || feeding.contains(id))))
+      shared.emplace(buffer.role, buffer.name);
+  return shared;
+}
+
 std::string describePlan(const passes::ChunkLayout &layout, const ir::Graph &planned) {
   const std::vector<int32_t> updated = passes::updatedRules(planned);
   std::ostringstream text;
@@ -52,6 +83,10 @@ std::string describePlan(const passes::ChunkLayout &layout, const ir::Graph &pla
            << (chunk.replicated ? ", not sharded" : "")
            << (std::ranges::binary_search(updated, member.rule) ? ", with a gradient\n"
                                                                 : ", with no gradient\n");
+  for (const auto &[role, name] : writtenState(planned, /*evaluates=*/true))
+    text << "a write to " << name << '\n';
+  for (const auto &[role, name] : writtenState(planned, /*evaluates=*/false))
+    text << "a use of what it writes to " << name << '\n';
   return text.str();
 }
 
@@ -89,7 +124,10 @@ void requireSameModel(const runtime::Store &store, const Compiler &planner, cons
   shapes << "inference " << options.infer << ", optimizer " << static_cast<int>(options.optimizer)
          << ", accumulation " << options.accumulate << ", clipping " << options.clip << "\nprecision "
          << static_cast<int>(options.amp) << ", fp32 reduction " << options.reduceInFp32 << ", loss scale "
-         << options.lossScale << ", learning rate " << options.learningRate << '\n';
+         << options.lossScale << ", learning rate " << options.learningRate << "\nbetas " << options.beta1
+         << " and " << options.beta2 << ", epsilon " << options.epsilon << ", momentum " << options.momentum
+         << ", weight decay " << options.weightDecay.value_or(0) << ", loss scale growth interval "
+         << options.lossScaleGrowthInterval << '\n';
   for (const frontend::ModelTensor &known : planner.tensors()) {
     const runtime::StateTensor &tensor = store.tensor(known.state.role, known.state.name);
     shapes << (tensor.format ? "trained " : "fixed ") << tensor.name << ' ' << tensor.originalType
@@ -131,15 +169,8 @@ Compiled compileTogether(const runtime::Store &store, int leader, StepKind kind,
 }
 
 void shareBuffers(runtime::Store &store, const ir::Graph &trainingPlan, bool evaluates) {
-  std::set<std::string> changed;
-  for (const ir::Node &node : trainingPlan.nodes)
-    for (const ir::Operand &operand : node.operands)
-      if (const ir::Buffer &buffer = trainingPlan.buffers[operand.buffer];
-          buffer.role == ir::Role::ModuleBuffer && operand.changes() &&
-          (evaluates || (operand.access != ir::Access::Effect && ir::isFloating(operand.dtype))))
-        changed.insert(buffer.name);
-  for (const std::string &name : changed)
-    store.access(ir::Role::ModuleBuffer, name, /*writes=*/false, [](std::byte *) {});
+  for (const auto &[role, name] : writtenState(trainingPlan, evaluates))
+    store.access(role, name, /*writes=*/true, [](std::byte *) {});
 }
 
 } // namespace memopt::api

@@ -18,8 +18,9 @@ void requireSameModel(const runtime::Store &store, const Compiler &planner, cons
 Compiled compileTogether(const runtime::Store &store, int leader, StepKind kind,
                          llvm::function_ref<Compiled(const StepKind &, bool afresh)> compile);
 
-/// Gives all ranks rank 0's value of each module buffer that `trainingPlan` changes. Counters and running
-/// statistics, which its results do not depend on, are left unless the model `evaluates` next.
+/// Gives all ranks rank 0's value of each module buffer and weight that the model writes to in
+/// `trainingPlan`. Buffers that its results do not depend on, such as running statistics, are left unless it
+/// `evaluates` next.
 void shareBuffers(runtime::Store &store, const ir::Graph &trainingPlan, bool evaluates);
 
 } // namespace memopt::api

@@ -15,6 +15,8 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include <csignal>
+
 namespace memopt::runtime {
 namespace {
 
@@ -36,6 +38,13 @@ int number(const char *name, int lowest, int highest, const char *otherwise = nu
     throw Failure(c10::str(name, " is \"", text.substr(0, 40), "\""),
                   c10::str("set it to a whole number from ", lowest, " to ", highest));
   return value;
+}
+
+/// Gloo's write to a rank that has ended would otherwise end this one too, with no word of the cause.
+void surviveBrokenConnections() {
+  struct sigaction present {};
+  if (::sigaction(SIGPIPE, nullptr, &present) == 0 && present.sa_handler == SIG_DFL)
+    std::signal(SIGPIPE, SIG_IGN);
 }
 
 Store openStore(const std::string &folder, int rank, int size, Timeout timeout) {
@@ -96,6 +105,7 @@ std::shared_ptr<Ranks> ranksOf(const c10::intrusive_ptr<c10d::ProcessGroup> &gro
     onGpu.reset();
   if (!onHost && !onGpu)
     throw Failure("the process group has no backend that mem-opt can use", "create it with nccl or gloo");
+  surviveBrokenConnections();
   return std::make_shared<Ranks>(group->getRank(), group->getSize(), onHost, onGpu, group->getStore());
 }
 
@@ -103,6 +113,7 @@ std::shared_ptr<Ranks> joinRanks([[maybe_unused]] bool withCuda, Timeout timeout
   constexpr int kMostRanks = 1 << 16;
   const int size = number("WORLD_SIZE", 1, kMostRanks), rank = number("RANK", 0, size - 1);
   const std::string folder = variable("MEMOPT_RANK_FOLDER", "");
+  surviveBrokenConnections();
   // A launcher's store outlives a restart of its ranks, and a process may join more than once.
   static std::atomic<int> joins = 0;
   const Store store = c10::make_intrusive<c10d::PrefixStore>(

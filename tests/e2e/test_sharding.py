@@ -12,6 +12,7 @@ from pathlib import Path
 import ddp
 import pytest
 import torch
+import traits
 from catalog import case
 from comparison import (
     COARSE,
@@ -23,6 +24,7 @@ from comparison import (
     trains_as_eager,
 )
 from eager import Settings
+from test_traits import SETTINGS, export, require_same_as_eager
 from tool import AMPLE, FAILED, MEM_OPT, TOO_SMALL, USAGE, Run, mem_opt, on_cpu
 
 CPU = Settings("cpu")
@@ -95,6 +97,29 @@ def test_mixed_precision(settings, flags):
 @pytest.mark.parametrize("name", ["frozen_parameters", "mixed_dtypes", "spectral_norm"])
 def test_other_kinds_of_state(name):
     trains_as_eager(case(name), CPU, "--world-size", 2, budget=tight(case(name), 2))
+
+
+class CountsSteps(traits.Base):
+    def __init__(self):
+        super().__init__(count=torch.tensor(0))
+
+    def forward(self, x, y, ids):
+        self.count.add_(1)
+        return self.loss(x * self.count, y)
+
+
+class DecaysWeight(traits.Base):
+    def forward(self, x, y, ids):
+        self.body[0].weight.detach().mul_(0.8)
+        return self.loss(x, y)
+
+
+@pytest.mark.parametrize("trait", [CountsSteps, DecaysWeight, traits.OverlappingWeights, traits.EmptyTensors])
+def test_a_rank_that_sat_out_a_batch_has_the_others_state(trait, tmp_path):
+    torch.manual_seed(1)
+    rows = [8, 1, 8, 8]
+    model = with_batches(export(trait(), tmp_path), tmp_path, lambda i, batch: [t[: rows[i]] for t in batch])
+    require_same_as_eager(model, SETTINGS, "planned", "--world-size", 2)
 
 
 def state_bytes(plan):
@@ -265,6 +290,15 @@ def test_a_bad_row_ends_all_ranks_and_names_its_own(tmp_path):
 
     model = with_batches(case("gpt2_plain"), tmp_path, spoil)
     assert "on rank 1" in on_cpu("train", model, AMPLE, "--steps", 4, "--world-size", 2).refused(FAILED)
+
+
+def test_a_failure_before_planning_is_not_hidden_by_the_broken_connection():
+    model = case("hanging_param")
+    flags = ["--steps", 1, "--checkpoint", model.path / "folder"]
+    assert "folder" in on_cpu("train", model, AMPLE, *flags, "--world-size", 3).refused(FAILED)
+    first, second = (ended(process) for process in start_by_hand([model] * 2, *flags))
+    assert "folder" in first.refused(FAILED)
+    assert "rank 0" in second.refused(FAILED)
 
 
 def test_refusals_are_reported_once():

@@ -1,0 +1,123 @@
+"""What forked ranks hold and hand out: `python sharded_state.py FOLDER`. They share one import of torch."""
+
+import copy
+import sys
+
+import torch
+import torch._dynamo  # Optimizers import it, which takes seconds.
+import torch.distributed as dist
+from torch import nn
+from twins import adamw, assert_close, assert_same_state, batches, mean_square, mlp, optimize, seed, train
+
+import memopt
+
+WIDTH = 128
+
+
+def rows_of_rank(data):
+    return [(x.chunk(dist.get_world_size())[dist.get_rank()],) for (x,) in data]
+
+
+class WithLoss(nn.Module):
+    """A loss outside the model would lie outside the arena, where the tracker counts it too."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = mlp(depth=6, width=WIDTH)
+
+    def forward(self, x):
+        return mean_square(self.body(x))
+
+
+def check_tracker():
+    own = rows_of_rank(batches(width=WIDTH))
+    ample = optimize(WithLoss(), own[0])
+    sizes = ample.report()
+    short = optimize(WithLoss(), own[0], budget=(sizes.min_budget_bytes + sizes.resident_bytes) // 2)
+    for model in (short, ample):
+        with memopt.MemoryTracker(model) as tracker:
+            train(model, own, criterion=lambda loss: loss)
+        peak, measured = tracker.peak()["cpu"], model.report().peak_bytes
+        assert abs(peak.total_bytes - measured) <= 0.02 * measured, (peak, measured)
+        assert sum(peak.categories.values()) == peak.total_bytes
+        assert peak.categories.keys() & {"gathered_parameters", "unreduced_gradients"}, peak
+    shard = sizes.parameter_bytes / dist.get_world_size()
+    assert_close(peak.categories["parameters"] / shard, 1.0, 0.01)
+    assert_close(peak.categories["optimizer_state"] / shard, 2.0, 0.01)
+
+
+def tied():
+    module = mlp()
+    module[2][0].weight = module[0][0].weight
+    module[1][0].bias.requires_grad_(False)
+    module.register_buffer("scale", torch.rand(3))
+    module.register_buffer("count", torch.tensor(7))
+    return module
+
+
+def check_copy(state, eager, only_rank0, dtype):
+    expected = {
+        name: value.to(dtype) if dtype and value.is_floating_point() else value
+        for name, value in eager.state_dict().items()
+    }
+    assert [(name, value.shape, value.dtype) for name, value in state.items()] == [
+        (name, value.shape, value.dtype) for name, value in expected.items()
+    ]
+    if only_rank0 and dist.get_rank() > 0:
+        assert all(value.is_meta for value in state.values())
+        return
+    assert_close(state, expected, 1e-2 if dtype else 1e-4)
+    assert state["2.0.weight"].data_ptr() == state["0.0.weight"].data_ptr()
+    for value in state.values():
+        value.zero_()  # The next copy, or the training that follows, would show it.
+
+
+def check_copies():
+    eager, data = tied(), batches()
+    own = rows_of_rank(data)
+    model = optimize(copy.deepcopy(eager), own[0])
+    ours, theirs = adamw(model), adamw(eager)
+    for only_rank0, dtype in [(False, None), (True, None), (False, torch.bfloat16), (True, torch.float16)]:
+        train(model, own, optimizer=ours)
+        train(eager, data, optimizer=theirs)
+        static = model.static_module(only_rank0=only_rank0, dtype=dtype)
+        assert static[2][0].weight is static[0][0].weight
+        assert [p.requires_grad for p in static.parameters()] == [p.requires_grad for p in eager.parameters()]
+        check_copy(static.state_dict(), eager, only_rank0, dtype)
+        check_copy(model.state_dict(only_rank0=only_rank0, dtype=dtype), eager, only_rank0, dtype)
+    assert_same_state(model, eager)
+
+
+def check_written_weights():
+    """Each rank's lookups shorten other rows, and all must go on with the table that would be saved."""
+    seed()
+    count = dist.get_world_size()
+    ids = torch.tensor([dist.get_rank()])
+    model = optimize(nn.Embedding(count, 8, max_norm=1.0), (ids,))
+    train(model, [(ids,)], lr=0.1)
+    saved = nn.Embedding(count, 8, max_norm=1.0)
+    saved.load_state_dict(model.state_dict())
+    with torch.no_grad():
+        assert_close(model(torch.arange(count)), saved(torch.arange(count)))
+
+
+def check_disagreement():
+    try:
+        optimize(mlp(), batches()[0], loss_scale_growth_interval=1 + dist.get_rank())
+    except memopt.Error as error:
+        assert "rank 1 disagrees" in str(error)
+    else:
+        raise AssertionError("ranks with different options were accepted")
+
+
+def run_rank(rank, count, folder):
+    dist.init_process_group("gloo", f"file://{folder}/store{count}", rank=rank, world_size=count)
+    for check in (check_tracker, check_copies, check_written_weights, check_disagreement):
+        check()
+    dist.destroy_process_group()
+
+
+torch.set_num_threads(1)
+for count in (2, 4):
+    torch.multiprocessing.start_processes(run_rank, (count, sys.argv[1]), count, start_method="fork")
+    print(f"{count} ranks pass")
