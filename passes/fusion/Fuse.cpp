@@ -298,6 +298,13 @@ private:
     if (moreTraffic > allowed || (!isNear && deadAt(held, last) > freed + slackBeside(size)))
       return false;
 
+    // ATen's kernel has other last digits than its formula, and a reader may look for the original's maximum.
+    if (gain != Gain::Existence && !maker.isFused) {
+      if (!fits(*maker.program, /*isConfined=*/true))
+        return false;
+      schedule.assign(tensors[id].maker, *maker.program);
+    }
+
     Tensors read;
     for (size_t index = 0; index < readers.size(); ++index) {
       read.append(steps[readers[index]].reads);
