@@ -1,6 +1,7 @@
 #include "passes/RowChains.h"
 
 #include "passes/Calls.h"
+#include "passes/CleanUps.h"
 
 #include <llvm/ADT/DenseSet.h>
 #include <llvm/ADT/STLExtras.h>
@@ -282,10 +283,14 @@ std::vector<RowChain> findRowChains(const Graph &graph) {
     for (const auto &[position, form] : chains.back().calls)
       taken[position] = true;
   }
+  // A call that will work in place, such as the sum of a tied weight's gradients, needs less than it seems
+  // to.
+  Graph lean = graph;
+  writeInPlace(lean);
   Bytes outside;
   for (size_t position = 0; position < graph.nodes.size(); ++position)
     if (!taken[position])
-      outside = std::max(outside, roomOf(graph, graph.nodes[position]));
+      outside = std::max(outside, roomOf(lean, lean.nodes[position]));
   std::erase_if(chains, [&](const RowChain &chain) {
     return llvm::none_of(chain.calls,
                          [&](const auto &call) { return roomOf(graph, graph.nodes[call.first]) > outside; });

@@ -57,8 +57,8 @@ TEST(Pipeline, EveryPassAcceptsAnEmptyGraph) {
 }
 
 TEST(Pipeline, AnUnknownPassGetsTheListOfPasses) {
-  EXPECT_THAT(errorOf(kEmpty, {"cse"}, {}),
-              HasSubstr("no pass 'cse'\nhint: the passes are sizes, liveness,"));
+  EXPECT_THAT(errorOf(kEmpty, {"unroll"}, {}),
+              HasSubstr("no pass 'unroll'\nhint: the passes are sizes, liveness,"));
 }
 
 TEST(Pipeline, NoPassBreaksAnOddButValidGraph) {
