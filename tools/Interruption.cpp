@@ -17,13 +17,15 @@ constexpr std::chrono::milliseconds kEcho{50};
 
 constexpr std::string_view kStopping = "\nStopping after this step. Another signal ends mem-opt at once.\n";
 
+std::atomic<bool> announces = true;
 std::atomic<int> firstSignal = 0;
 std::atomic<Clock::time_point> latestSignalTime;
 
 void onSignal(int number) {
   const Clock::time_point now = Clock::now(), previous = latestSignalTime.exchange(now);
   if (int first = 0; firstSignal.compare_exchange_strong(first, number)) {
-    [[maybe_unused]] const ssize_t ignored = ::write(STDERR_FILENO, kStopping.data(), kStopping.size());
+    [[maybe_unused]] const ssize_t ignored =
+        announces ? ::write(STDERR_FILENO, kStopping.data(), kStopping.size()) : 0;
   } else if (first != number || now - previous > kEcho) {
     std::signal(number, SIG_DFL);
     std::raise(number);
@@ -32,7 +34,8 @@ void onSignal(int number) {
 
 } // namespace
 
-void deferInterruptions() {
+void deferInterruptions(bool announce) {
+  announces = announce;
   std::signal(SIGINT, onSignal);
   std::signal(SIGTERM, onSignal);
   // Ctrl-C also ends the `tee` that a log is piped to, and a message to it must not prevent the save.

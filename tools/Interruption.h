@@ -5,7 +5,8 @@
 namespace memopt::tool {
 
 /// From now on the first of these signals is only noted, and a second one ends the process at once.
-void deferInterruptions();
+/// With `announce`, the first prints a line that says so.
+void deferInterruptions(bool announce);
 
 bool wasInterrupted();
 

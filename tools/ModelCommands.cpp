@@ -7,6 +7,7 @@
 #include "tools/Interruption.h"
 #include "tools/Launcher.h"
 #include "tools/MemoryCommands.h"
+#include "tools/ReportFields.h"
 #include "tools/Steps.h"
 #include "tools/Summary.h"
 #include "tools/Tensors.h"
@@ -115,41 +116,22 @@ Model &plan(const Job &job, const Arguments &arguments) {
 }
 
 Json toJson(const Report &report) {
-  const bool paged = report.mode == "paged";
-  const auto ifPlanned = [paged](Json prediction) { return paged ? Json() : prediction; };
-  return {{"mode", paged ? "paged" : "planned"},
-          {"paged_because", paged ? Json(report.pagedBecause) : Json()},
-          {"device", report.device},
-          {"amp", report.amp},
-          {"budget_bytes", report.budgetBytes},
-          {"peak_bytes", report.peakBytes > 0 ? report.peakBytes : report.arenaBytes},
-          {"arena_bytes", report.arenaBytes},
-          {"live_peak_bytes", report.livePeakBytes},
-          {"resident_bytes", report.residentBytes},
-          {"min_budget_bytes", report.minBudgetBytes},
-          {"context_bytes", report.contextBytes},
-          {"host_bytes", report.hostBytes},
-          {"planned_host_bytes", report.plannedHostBytes},
-          {"parameter_bytes", report.parameterBytes},
-          {"parameter_count", report.parameterCount},
-          {"to_device_bytes", report.toDeviceBytes},
-          {"to_host_bytes", report.toHostBytes},
-          {"offloaded_bytes", report.offloadedBytes},
-          {"recomputed_bytes", report.recomputedBytes},
-          {"state_resident_bytes", report.stateResidentBytes},
-          {"state_streamed_bytes", report.stateStreamedBytes},
-          {"state_on_host_bytes", report.stateOnHostBytes},
-          {"world_size", report.worldSize},
-          {"gathered_bytes", report.gatheredBytes},
-          {"reduced_bytes", report.reducedBytes},
-          {"categories", report.categories},
-          {"used_stored_plan", report.usedStoredPlan},
-          {"capture_seconds", report.captureSeconds},
-          {"plan_seconds", report.planSeconds},
-          {"predicted_step_seconds", ifPlanned(report.predictedStepSeconds)},
-          {"recompute_seconds", ifPlanned(report.recomputeSeconds)},
-          {"lower_bound_seconds", ifPlanned(report.lowerBoundSeconds)},
-          {"bound_by", ifPlanned(report.boundBy)}};
+  Json result;
+  addReportFields(result, report);
+  result["state_resident_bytes"] = report.stateResidentBytes;
+  result["state_streamed_bytes"] = report.stateStreamedBytes;
+  result["state_on_host_bytes"] = report.stateOnHostBytes;
+  result["used_stored_plan"] = report.usedStoredPlan;
+  result["recompute_seconds"] = report.recomputeSeconds;
+  if (report.peakBytes == 0)
+    result["peak_bytes"] = report.arenaBytes;
+  if (report.mode != "paged") {
+    result["paged_because"] = nullptr;
+    return result;
+  }
+  for (const char *key : {"predicted_step_seconds", "recompute_seconds", "lower_bound_seconds", "bound_by"})
+    result[key] = nullptr;
+  return result;
 }
 
 /// The model's report with what the command adds to it. Also writes the timeline and the page.
@@ -176,7 +158,7 @@ Json train(const Arguments &arguments) {
   Model &model = plan(job, arguments);
   applySeed(arguments, ranks ? rankOf(*ranks) : 0); // First, so that a checkpoint's generators replace it.
   checkpoints.resume(model);
-  deferInterruptions();
+  deferInterruptions(/*announce=*/ownRank().value_or(0) == 0);
   const int64_t firstStep = model.position().steps;
   Json record;
   try {
@@ -186,8 +168,8 @@ Json train(const Arguments &arguments) {
       checkpoints.saveAfterFailure(model, ranks);
     throw;
   }
-  Json result = describe(model, record, arguments);
-  checkpoints.saveAtEnd(model, ranks);
+  Json result;
+  checkpoints.saveAtEnd(model, ranks, [&] { result = describe(model, record, arguments); });
   if (result["interrupted"])
     checkpoints.explainInterruption(result);
   return result;

@@ -144,13 +144,20 @@ void Checkpoints::resume(Model &model) const {
               " steps already, and --steps counts from the start of training");
 }
 
-void Checkpoints::saveAtEnd(Model &model, Ranks *ranks) const {
+void Checkpoints::saveAtEnd(Model &model, Ranks *ranks, llvm::function_ref<void()> describe) const {
   std::optional<std::string> failure;
   try {
     if (!arguments.checkpoint.empty())
       model.saveCheckpoint(arguments.checkpoint);
   } catch (const Error &error) {
     failure = error.what();
+  }
+  try {
+    if (describe)
+      describe();
+  } catch (const std::exception &error) {
+    const std::string saved = "\nnote: the checkpoint was written";
+    failure = failure.value_or(error.what() + (arguments.checkpoint.empty() ? "" : saved));
   }
   if (!arguments.output.empty()) {
     const torch::jit::Module trained = std::move(model).staticModule({.onlyRank0 = true});

@@ -32,8 +32,9 @@ public:
 
   void resume(Model &model) const;
 
-  /// Writes the last checkpoint and `--save`, each even if the other fails. Ends the model.
-  void saveAtEnd(Model &model, Ranks *ranks) const;
+  /// Writes the last checkpoint and `--save`, and calls `describe` between the two, each even if another
+  /// fails. Ends the model.
+  void saveAtEnd(Model &model, Ranks *ranks, llvm::function_ref<void()> describe = {}) const;
 
   /// The same for the steps that were finished, as far as it can be done. Does not throw.
   void saveAfterFailure(Model &model, Ranks *ranks) const;

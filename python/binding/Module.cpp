@@ -6,6 +6,7 @@
 
 #include "memopt/callable.h"
 #include "memopt/ranks.h"
+#include "tools/ReportFields.h"
 #include "tools/Size.h"
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -135,32 +136,8 @@ Options makeOptions(const py::kwargs &given) {
 }
 
 py::dict describe(const Report &report) {
-  py::dict fields("mode"_a = report.mode, "paged_because"_a = report.pagedBecause, "device"_a = report.device,
-                  "amp"_a = report.amp, "categories"_a = report.categories, "bound_by"_a = report.boundBy);
-  for (const auto &[name, count] : std::initializer_list<std::pair<const char *, int64_t>>{
-           {"budget_bytes", report.budgetBytes},
-           {"arena_bytes", report.arenaBytes},
-           {"live_peak_bytes", report.livePeakBytes},
-           {"peak_bytes", report.peakBytes},
-           {"resident_bytes", report.residentBytes},
-           {"min_budget_bytes", report.minBudgetBytes},
-           {"context_bytes", report.contextBytes},
-           {"host_bytes", report.hostBytes},
-           {"planned_host_bytes", report.plannedHostBytes},
-           {"parameter_bytes", report.parameterBytes},
-           {"parameter_count", report.parameterCount},
-           {"to_device_bytes", report.toDeviceBytes},
-           {"to_host_bytes", report.toHostBytes},
-           {"offloaded_bytes", report.offloadedBytes},
-           {"recomputed_bytes", report.recomputedBytes},
-           {"world_size", report.worldSize},
-           {"gathered_bytes", report.gatheredBytes},
-           {"reduced_bytes", report.reducedBytes}})
-    fields[name] = count;
-  fields["capture_seconds"] = report.captureSeconds;
-  fields["plan_seconds"] = report.planSeconds;
-  fields["predicted_step_seconds"] = report.predictedStepSeconds;
-  fields["lower_bound_seconds"] = report.lowerBoundSeconds;
+  py::dict fields;
+  tool::addReportFields(fields, report);
   return fields;
 }
 

@@ -234,6 +234,20 @@ def test_signal_saves_and_the_schedule_goes_on(model, device, tmp_path):
         assert torch.jit.load(saved).norm.num_batches_tracked == done
 
 
+def test_a_report_that_cannot_be_written_loses_no_training(model, tmp_path):
+    folder, saved, pages = tmp_path / "run", tmp_path / "trained.pt", tmp_path / "pages"
+    pages.mkdir()
+    flags = ["--checkpoint", folder, "--save", saved, "--report", pages / "plan.html"]
+    with training(command(model, FOREVER, *flags)) as process:
+        pages.rmdir()
+        process.terminate()
+        err = process.communicate(timeout=60)[1]
+
+    assert process.returncode == FAILED
+    assert "plan.html" in err
+    assert torch.jit.load(saved).norm.num_batches_tracked == manifest(folder)["step"] > 0
+
+
 def test_signal_with_nowhere_to_save_is_a_failure(model):
     with training(command(model, FOREVER)) as process:
         process.terminate()

@@ -1,0 +1,41 @@
+/// \file
+/// The names under which the command's JSON and the Python package give a report's fields.
+#pragma once
+
+#include "memopt/memopt.h"
+
+namespace memopt::tool {
+
+/// Sets each field that both have in `fields`, which is indexed by name.
+template <class Fields> void addReportFields(Fields &fields, const Report &report) {
+  fields["mode"] = report.mode;
+  fields["paged_because"] = report.pagedBecause;
+  fields["device"] = report.device;
+  fields["amp"] = report.amp;
+  fields["budget_bytes"] = report.budgetBytes;
+  fields["peak_bytes"] = report.peakBytes;
+  fields["arena_bytes"] = report.arenaBytes;
+  fields["live_peak_bytes"] = report.livePeakBytes;
+  fields["resident_bytes"] = report.residentBytes;
+  fields["min_budget_bytes"] = report.minBudgetBytes;
+  fields["context_bytes"] = report.contextBytes;
+  fields["host_bytes"] = report.hostBytes;
+  fields["planned_host_bytes"] = report.plannedHostBytes;
+  fields["parameter_bytes"] = report.parameterBytes;
+  fields["parameter_count"] = report.parameterCount;
+  fields["to_device_bytes"] = report.toDeviceBytes;
+  fields["to_host_bytes"] = report.toHostBytes;
+  fields["offloaded_bytes"] = report.offloadedBytes;
+  fields["recomputed_bytes"] = report.recomputedBytes;
+  fields["world_size"] = report.worldSize;
+  fields["gathered_bytes"] = report.gatheredBytes;
+  fields["reduced_bytes"] = report.reducedBytes;
+  fields["categories"] = report.categories;
+  fields["capture_seconds"] = report.captureSeconds;
+  fields["plan_seconds"] = report.planSeconds;
+  fields["predicted_step_seconds"] = report.predictedStepSeconds;
+  fields["lower_bound_seconds"] = report.lowerBoundSeconds;
+  fields["bound_by"] = report.boundBy;
+}
+
+} // namespace memopt::tool
