@@ -329,10 +329,10 @@ struct ModelFile {
   std::string plan; ///< Empty for a plain module.
 };
 
-/// Opens a TorchScript file on the host, whichever device it was saved from. Weights are mapped, not read.
+/// Opens a TorchScript file or a `.pt2` on the host, wherever it was saved. Weights are mapped, not read.
 MEMOPT_API ModelFile loadModel(const std::string &path);
 
-/// Writes a TorchScript file atomically. With a plan it is still a plain module to `torch.jit.load`.
+/// Writes a TorchScript file atomically. With an inference plan, `torch.jit.load` needs this library loaded.
 MEMOPT_API void saveModel(const torch::jit::Module &module, const std::string &path,
                           const std::string &plan = {});
 
