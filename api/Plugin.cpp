@@ -19,20 +19,44 @@ constexpr int64_t kFormatVersion = 1;
 /// LibTorch's error for a class that it does not know gives the name, and nothing else can speak then.
 constexpr const char *kClassName = "import_memopt_or_load_libmemopt_before_loading_this_file";
 
-/// Tells whether a module's tensors have been replaced or written to.
-class WeightsStamp {
+/// Tells whether a module's attributes have been replaced or written to.
+class StateStamp {
 public:
-  WeightsStamp() = default;
-  explicit WeightsStamp(const torch::jit::Module &module) {
-    for (const c10::IValue &attribute : module.attributes())
-      if (attribute.isTensor() && attribute.toTensor().defined())
-        add(attribute.toTensor());
+  StateStamp() = default;
+  explicit StateStamp(const torch::jit::Module &module) {
+    for (const torch::jit::NameValue &attribute : module.named_attributes())
+      if (attribute.name != "training" && !attribute.name.ends_with(".training"))
+        add(attribute.value);
   }
 
-  bool operator==(const WeightsStamp &other) const { return marks == other.marks; }
+  bool operator==(const StateStamp &other) const { return marks == other.marks && text == other.text; }
 
 private:
-  void add(const at::Tensor &tensor) {
+  void add(const c10::IValue &value) {
+    if (value.isTensor()) {
+      if (value.toTensor().defined())
+        addTensor(value.toTensor());
+    } else if (value.isList()) {
+      addAll(value.toListRef());
+    } else if (value.isTuple()) {
+      addAll(value.toTupleRef().elements());
+    } else if (value.isGenericDict()) {
+      for (const auto &entry : value.toGenericDict())
+        addAll({entry.key(), entry.value()});
+    } else if (!value.isObject()) {
+      text += c10::str(value);
+    } else if (!value.isModule() && !value.isCustomClass()) {
+      addAll(value.toObjectRef().slots());
+    }
+    text += '\0';
+  }
+
+  void addAll(c10::ArrayRef<c10::IValue> values) {
+    for (const c10::IValue &value : values)
+      add(value);
+  }
+
+  void addTensor(const at::Tensor &tensor) {
     // A weak reference keeps the storage's address from being used again, but not its data.
     storages.push_back(tensor.storage().getWeakStorageImpl());
     marks.emplace_back(tensor.storage().unsafeGetStorageImpl(),
@@ -41,6 +65,7 @@ private:
 
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> storages;
   std::vector<std::pair<const c10::StorageImpl *, int64_t>> marks;
+  std::string text; ///< Of all that is no tensor.
 };
 
 class Runner final : public torch::CustomClassHolder {
@@ -52,7 +77,7 @@ public:
     const c10::InferenceMode ordinaryTensors(false);
     const c10::AutoGradMode noGradients(false);
     const Inputs inputs = arguments.toTupleRef().elements().vec();
-    if (WeightsStamp now(self.toModule()); !model || now != stamp) {
+    if (StateStamp now(self.toModule()); !model || now != stamp) {
       model.reset(); // First, or there would be two arenas.
       model = start(self.toModule(), inputs);
       stamp = std::move(now);
@@ -98,7 +123,7 @@ private:
 
   std::mutex mutex;
   std::optional<Model> model;
-  WeightsStamp stamp;
+  StateStamp stamp;
 };
 
 using RunnerPtr = c10::intrusive_ptr<Runner>;

@@ -52,7 +52,8 @@ class Arguments(nn.Module):
         self.register_buffer("nothing", torch.empty(0, 8))
 
     def forward(self, x):
-        h = self.linear(torch.cat([x, self.nothing])) * self.scale + self.table + torch.tensor([0.5] * 8)
+        half = torch.tensor([0.5] * 8, device=x.device)
+        h = self.linear(torch.cat([x, self.nothing])) * self.scale + self.table + half
         rows = torch.arange(4, device=x.device)
         keep = torch.full((4, 8), True, device=x.device).tril() & True
         left, right = h.split([3, 5], dim=1)
@@ -73,6 +74,15 @@ class Arguments(nn.Module):
         h[0] = 1.5
         h[rows[1:], 2] = 0
         return sum(part.mean() for part in parts) + h.mean(), keep
+
+
+class NumberFirst(nn.Linear):
+    """A Python number must not widen the result, even beside an integer tensor or one with no dimensions."""
+
+    def forward(self, x):
+        h = super().forward(x)
+        signs, mean = (x > 0).int(), h.mean()
+        return 1.0 - mean, torch.mul(2.5, mean), 1.0 - signs, torch.sub(1.5, signs), 3 - signs.max()
 
 
 class Mutations(nn.Module):
@@ -190,6 +200,7 @@ PROGRAMS = {
     "mlp": Program(Mlp, lambda _: (torch.randn(16, 32), torch.randn(16, 32))),
     "conv_net": Program(ConvNet, lambda _: (torch.randn(4, 3, 8, 8), torch.randint(5, (4,)))),
     "arguments": Program(Arguments, rows),
+    "number_first": Program(lambda: NumberFirst(8, 8), rows),
     "mutations": Program(Mutations, rows),
     "nested": Program(Nested, nested),
     "regions": Program(Regions, rows),

@@ -83,6 +83,7 @@ def assert_same_results(actual, expected, **tolerance):
 
 QUICK = {f"{name} plain" for name in PROGRAMS if name not in ("gpt2", "branch")} | {
     "mutations decomposed",
+    "number_first decomposed",
     "conv_net decomposed",
 }
 

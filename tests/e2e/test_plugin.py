@@ -19,9 +19,10 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = nn.Sequential(*(nn.Linear(256, 256) for _ in range(12)), nn.Dropout(0.5))
+        self.temperature, self.offsets = 1.0, [torch.zeros(())]
 
     def forward(self, x: torch.Tensor, gain: float = 2.0) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        h = self.layers(x) * gain
+        h = self.layers(x) * gain / self.temperature + self.offsets[0]
         return h.square().mean(), {"hidden": h}
 
     @torch.jit.export
@@ -75,6 +76,11 @@ def use_as_a_plugin(path, device):
     compare(module, 8)
     module.save(path.with_name("again.pt"))
     assert compare(torch.jit.load(path.with_name("again.pt")), 8)["used_stored_plan"]
+
+    for name, value in [("temperature", 2.0), ("offsets", [torch.ones(())])]:
+        setattr(module, name, value)
+        setattr(eager, name, value)
+        compare(module, 8)
 
 
 def test_forward_runs_within_the_budget_and_equals_eager(device, planned, tmp_path):

@@ -317,6 +317,5 @@ def test_one_rank_issues_its_collectives_to_nccl(name, amp, tmp_path, monkeypatc
     for variable, value in {"": "INFO", "_SUBSYS": "COLL", "_FILE": log}.items():
         monkeypatch.setenv(f"NCCL_DEBUG{variable}", str(value))
     trains_as_eager(case(name), Settings("cuda", amp, clip=0.5), "--world-size", 1, "--shard-param-frac", 0.5)
-    # At one rank LibTorch turns the reduce-scatters into copies, to avoid a fault in NCCL.
+    # At one rank every sum is a reduce-scatter, which LibTorch's backend turns into a copy.
     assert "AllGather" in log.read_text()
-    assert "AllReduce" in log.read_text()

@@ -32,6 +32,11 @@ bool isScalar(const c10::TypePtr &type) {
 
 bool isNumber(const jit::Value *value) { return value->type()->isSubtypeOf(*c10::NumberType::get()); }
 
+bool wrapsNumber(const jit::Node &call) {
+  return llvm::any_of(
+      call.inputs(), [](const jit::Value *input) { return input->node()->kind() == c10::prim::NumToTensor; });
+}
+
 /// Python lets a number stand for a tensor. Most operators then have an overload for it.
 jit::Value *insertCall(jit::Graph &graph, c10::Symbol name, const c10::FunctionSchema &schema,
                        const std::vector<jit::Value *> &inputs) {
@@ -158,11 +163,21 @@ Importer::Values Importer::addOperator(llvm::StringRef target, const Json &node)
   if (schema.returns().size() != 1) {
     results = result->node()->inputs().vec();
     result->node()->destroy();
-  } else if (hadBoolScalar && node.at("outputs").at(0).contains("as_tensor")) {
-    const Json &meta =
-        current->at("tensor_values").at(textOf(node.at("outputs")[0].at("as_tensor").at("name")));
-    if (scalarTypeOf(meta.at("dtype")) == c10::kBool)
-      results = {graph.insert(c10::aten::to, {result, c10::IValue(c10::kBool)})};
+  } else if ((hadBoolScalar || wrapsNumber(*result->node())) && !schema.is_mutable() &&
+             node.at("outputs").at(0).contains("as_tensor")) {
+    const auto metaOf = [&](const Json &argument) -> const Json & {
+      return current->at("tensor_values").at(textOf(argument.at("as_tensor").at("name")));
+    };
+    // A number that became a tensor has 64 bits. Only a floating-point tensor with dimensions outranks it,
+    // and then the type must be left to follow that tensor's under mixed precision.
+    const bool outranked = llvm::any_of(given, [&](const Json &input) {
+      const Json &argument = input.at("arg");
+      return argument.contains("as_tensor") && !metaOf(argument).at("sizes").empty() &&
+             c10::isFloatingType(scalarTypeOf(metaOf(argument).at("dtype")));
+    });
+    const c10::ScalarType type = scalarTypeOf(metaOf(node.at("outputs")[0]).at("dtype"));
+    if (type == c10::kBool || (wrapsNumber(*result->node()) && !outranked))
+      results = {graph.insert(c10::aten::to, {result, c10::IValue(type)})};
   }
   followAliases(schema, inputs, results);
   return results;
