@@ -11,7 +11,7 @@ from twins import adamw, assert_close, assert_same_state, batches, mean_square, 
 
 import memopt
 
-WIDTH = 128
+WIDTH = 512  # The tracker also sees 10 kB outside the arena, which are two states of the generator.
 
 
 def rows_of_rank(data):
