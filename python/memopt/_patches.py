@@ -89,9 +89,14 @@ def call_checkpoints_plainly(patches: Patches) -> None:
         with torch.set_grad_enabled(needed and torch.is_grad_enabled()):
             return function(*args)
 
+    def plain(*args: Any, **kwargs: Any) -> Iterator[None]:
+        yield
+
     checkpoint = torch.utils.checkpoint
     patches.replace(checkpoint.CheckpointFunction, "apply", reentrant)
-    patches.replace(checkpoint, "_checkpoint_without_reentrant_generator", lambda *_, **__: iter([None]))
+    # Later releases of torch call the second.
+    for name in ("_checkpoint_without_reentrant_generator", "_checkpoint_without_reentrant_generator_impl"):
+        patches.replace(checkpoint, name, plain)
 
 
 def watch_autocast(patches: Patches, rounded: set[int], need_precision: set[int], device: str) -> None:
