@@ -4,7 +4,7 @@ project(memopt VERSION 0.1.0 LANGUAGES C CXX)
 set(MEMOPT_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF or AUTO")
 set(MEMOPT_SANITIZE "" CACHE STRING "Instrument the build: address (with undefined behaviour) or thread")
 set(MEMOPT_VENV ${PROJECT_SOURCE_DIR}/.venv CACHE PATH "Where to look for torch, Python and lit by default")
-option(MEMOPT_RELATIVE_PATHS "Keep this machine's folders out of what is compiled" ${SKBUILD})
+option(MEMOPT_RELATIVE_PATHS "Keep this machine's folders out of what is compiled" OFF)
 option(MEMOPT_PYTHON "Build the Python package" ${PROJECT_IS_TOP_LEVEL})
 option(MEMOPT_TESTS "Build the tests and benchmarks" ON)
 
