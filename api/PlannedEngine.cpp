@@ -23,9 +23,21 @@ std::set<std::tuple<ir::Role, std::string, Bytes>> residentsAmong(llvm::ArrayRef
   return found;
 }
 
-template <class Value> void writeIfPresent(std::byte *home, const Value &value) {
-  if (home)
-    std::memcpy(home, &value, sizeof value);
+/// Writes only the values that differ, since a stopped run may still be reading the others. `size` leaves out
+/// a value's padding.
+template <class Value>
+void writeIfPresent(runtime::Executor &executor, llvm::StringRef name, llvm::ArrayRef<Value> values,
+                    size_t size = sizeof(Value)) {
+  std::byte *home = executor.home(name);
+  bool awaited = false;
+  for (size_t index = 0; home && index < values.size(); ++index, home += sizeof(Value)) {
+    const auto *bytes = reinterpret_cast<const std::byte *>(&values[index]);
+    if (std::equal(bytes, bytes + size, home))
+      continue;
+    if (!std::exchange(awaited, true))
+      executor.awaitFetches(name);
+    std::memcpy(home, bytes, size);
+  }
 }
 
 const char *categoryOf(ir::Role role) {
@@ -178,15 +190,15 @@ void PlannedEngine::activate(Plan &plan) {
 }
 
 void PlannedEngine::writeControls(const Plan &plan) const {
-  writeIfPresent(plan.executor->home(frontend::kSeedName), control->seed() * share.weight);
-  writeIfPresent(plan.executor->home(passes::kPlainControlsName), Controls{});
+  writeIfPresent<double>(*plan.executor, frontend::kSeedName, control->seed() * share.weight);
+  writeIfPresent<Controls>(*plan.executor, passes::kPlainControlsName, Controls{});
   Controls controls = control->controls();
   // A backward pass that has been counted may still be queued, and about to fetch them.
   if (paused && paused->stop == runtime::Stop::AfterBackward)
     controls.firstBatch = batches == 1;
-  writeIfPresent(plan.executor->home(passes::kControlsName), controls);
-  if (std::byte *rules = plan.executor->home(passes::kRulesName))
-    control->writeRules(reinterpret_cast<Rule *>(rules));
+  writeIfPresent<Controls>(*plan.executor, passes::kControlsName, controls);
+  writeIfPresent<Rule>(*plan.executor, passes::kRulesName, control->ruleTable(),
+                       offsetof(Rule, kind) + sizeof(RuleKind));
 }
 
 void PlannedEngine::flush() {

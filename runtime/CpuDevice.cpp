@@ -68,6 +68,8 @@ public:
     push(lane, [reached = static_cast<const CpuEvent &>(event).reached] { reached.wait(); });
   }
 
+  void await(const Event &event) override { wait(Lane::Compute, event); }
+
   Seconds between(const Event &start, const Event &end) override {
     return static_cast<const CpuEvent &>(end).reached.get() -
            static_cast<const CpuEvent &>(start).reached.get();

@@ -333,8 +333,11 @@ void Executor::runCopy(const Task &task) {
   const bool replaced = outside != run->outside.end();
   if (node.kind == NodeKind::Prefetch) {
     const bool fromOutside = replaced && buffer.role == ir::Role::Input;
-    return device.copy(node.lane, Direction::ToDevice, task.onDevice,
-                       fromOutside ? outside->second : task.onHost, buffer.size);
+    device.copy(node.lane, Direction::ToDevice, task.onDevice, fromOutside ? outside->second : task.onHost,
+                buffer.size);
+    if (buffer.role == ir::Role::Input && run->stop != Stop::End)
+      run->lastFetches[node.buffer] = device.record(node.lane, false);
+    return;
   }
   if (replaced && buffer.role == ir::Role::Output)
     deliver(task);

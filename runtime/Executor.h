@@ -43,6 +43,9 @@ public:
 
   bool isRunning() const { return run.has_value(); }
 
+  /// Blocks until no queued copy reads the home of this input, which may then be changed.
+  void awaitFetches(llvm::StringRef name);
+
   /// At a stop: the home of this input has changed, and the run may have fetched it already.
   void refresh(llvm::StringRef name);
 
@@ -110,8 +113,9 @@ private:
     size_t next = 0;    ///< A batch.
     Stop stop = Stop::AfterForward;
     std::unordered_map<ir::NodeId, std::unique_ptr<Event>> signals;
-    std::unordered_map<ir::BufferId, std::byte *> outside; ///< Until the next stop.
-    std::set<ir::BufferId> delivered;                      ///< Outputs that have gone outside.
+    std::unordered_map<ir::BufferId, std::unique_ptr<Event>> lastFetches; ///< Of inputs, before a stop.
+    std::unordered_map<ir::BufferId, std::byte *> outside;                ///< Until the next stop.
+    std::set<ir::BufferId> delivered;                                     ///< Outputs that have gone outside.
     std::unique_ptr<Event> origin;
     std::vector<Timed> timed;
     std::exception_ptr failure;

@@ -74,6 +74,12 @@ void Executor::abandon() {
   runTo(Stop::End);
 }
 
+void Executor::awaitFetches(llvm::StringRef name) {
+  if (const std::optional<ir::BufferId> id = run ? findPort(name) : std::nullopt)
+    if (const auto fetch = run->lastFetches.extract(*id))
+      device.await(*fetch.mapped());
+}
+
 void Executor::refresh(llvm::StringRef name) {
   const std::optional<ir::BufferId> id = findPort(name);
   const auto held = id ? present().held.find(*id) : present().held.end();
@@ -84,7 +90,8 @@ void Executor::refresh(llvm::StringRef name) {
   device.copy(Lane::Compute, Direction::ToDevice, held->second.address, homes[*id].get(),
               plan.buffers[*id].size);
   // The plan does not know of this write, so whatever is fetched to the range next would not wait for it.
-  device.wait(Lane::ToDevice, *device.record(Lane::Compute, false));
+  run->lastFetches[*id] = device.record(Lane::Compute, false);
+  device.wait(Lane::ToDevice, *run->lastFetches[*id]);
 }
 
 const ir::Node *Executor::finishCall() const {

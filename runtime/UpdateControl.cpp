@@ -60,11 +60,13 @@ Controls UpdateControl::controls() const {
           .skipNonFinite = scaling.has_value()};
 }
 
-void UpdateControl::writeRules(Rule *table) const {
+std::vector<Rule> UpdateControl::ruleTable() const {
+  std::vector<Rule> table(2 * steps.size());
   for (size_t index = 0; index < steps.size(); ++index) {
     table[2 * index] = atStep(rules[index], steps[index] + 1);
     table[2 * index + 1] = atStep(lastRules[index], steps[index]);
   }
+  return table;
 }
 
 void UpdateControl::finishUpdate(const Verdict &verdict, const std::vector<int32_t> &updated) {

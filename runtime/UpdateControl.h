@@ -67,8 +67,8 @@ public:
   double seed() const { return lossScale() / accumulate; }
   Controls controls() const;
 
-  /// Writes, for each parameter, the rule of the coming update and then that of the last one.
-  void writeRules(Rule *table) const;
+  /// For each parameter, the rule of the coming update and then that of the last one.
+  std::vector<Rule> ruleTable() const;
 
   /// Ends a batch, which has added to the gradients.
   void finishBatch() { ++batch; }

@@ -169,6 +169,10 @@ public:
       check(cudaStreamWaitEvent(stream(lane), handleOf(event)), "ordering streams");
   }
 
+  void await(const Event &event) override {
+    check(cudaEventSynchronize(handleOf(event)), "waiting for a copy");
+  }
+
   Seconds between(const Event &start, const Event &end) override {
     if (const auto *onHost = dynamic_cast<const HostEvent *>(&end))
       return onHost->mark.reached.get() - static_cast<const CudaEvent &>(start).queued;

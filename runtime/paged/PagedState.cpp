@@ -219,7 +219,7 @@ std::vector<int32_t> PagedState::update(const UpdateControl &control, const Verd
   if (result.skip)
     return updated;
   pager.forgetDeviceCopy(*rules);
-  control.writeRules(as<Rule>(rules->host));
+  std::ranges::copy(control.ruleTable(), as<Rule>(rules->host));
   onDeviceBytes = {};
   std::vector<ChunkPages *> onDevice;
   for (ChunkPages &pages : chunks) {
