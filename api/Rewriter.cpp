@@ -81,6 +81,18 @@ void matchConstants(const ir::Graph &graph, std::vector<runtime::StateTensor> &c
     constant.view.buffer = named.at(constant.name);
 }
 
+/// Until they are chunked, tensors that overlap are separate buffers. A rewrite that moves or merges reads
+/// would not see that a write to one changes the other.
+bool writesSharedMemory(const ir::Graph &graph, const runtime::Store &store) {
+  return llvm::any_of(graph.nodes, [&](const ir::Node &call) {
+    return llvm::any_of(call.operands, [&](const ir::Operand &view) {
+      const ir::Buffer &buffer = graph.buffers[view.buffer];
+      return view.changes() && buffer.role == ir::Role::Parameter &&
+             store.tensor(buffer.role, buffer.name).sharesMemory();
+    });
+  });
+}
+
 } // namespace
 
 Rewriter::Rewriter(frontend::Captured &captured, const Context &context)
@@ -89,14 +101,16 @@ Rewriter::Rewriter(frontend::Captured &captured, const Context &context)
   // A model that counts its steps would get new constants, and with them a new plan, in every step.
   if (captured.assignments.empty() && context.captures <= kCapturesThatFold)
     foldConstants(captured.constants);
-  tryRewrite(cleaned, context.profiler, [](ir::Graph &graph) {
+  const bool movesReads = !writesSharedMemory(cleaned, context.store);
+  tryRewrite(cleaned, context.profiler, [&](ir::Graph &graph) {
     passes::elideCopies(graph);
-    passes::eliminateCommonSubexpressions(graph);
+    if (movesReads)
+      passes::eliminateCommonSubexpressions(graph);
   });
   matchConstants(cleaned, captured.constants);
   for (runtime::StateTensor &constant : std::exchange(captured.constants, {}))
     context.store.add(std::move(constant));
-  if (context.options.exact)
+  if (context.options.exact || !movesReads)
     return;
   chains = passes::findRowChains(cleaned);
   tileCounts = passes::tileCounts(cleaned, chains);
@@ -136,7 +150,8 @@ std::optional<ir::Graph> Rewriter::tiled(int tiles) const {
 ir::Graph Rewriter::lower(ir::Graph graph) const {
   if (context.profiler.where().is_cuda() && !context.options.exact)
     tryRewrite(graph, context.profiler, passes::alignProducts);
-  fuse(graph, context.profiler, context.options);
+  if (!writesSharedMemory(graph, context.store))
+    fuse(graph, context.profiler, context.options);
   tryRewrite(graph, context.profiler, passes::writeInPlace);
   passes::applyChunks(graph, context.store.layout(), context.kind.update, context.machine);
   tryRewrite(graph, context.profiler, passes::writeGradientsDirectly);

@@ -26,3 +26,40 @@ def test_a_smaller_batch_fits_where_the_largest_does():
     module, data = Tied(4000, 128), [(torch.arange(rows),) for rows in (512, 128)]
     model = optimize(module, data[0], budget=int(2.2 * module.weight.nbytes))
     assert_close(train(model, data), train(module, data))
+
+
+@pytest.mark.parametrize("kind", [nn.Buffer, lambda tensor: nn.Parameter(tensor, requires_grad=False)])
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_read_keeps_its_side_of_a_write_to_an_overlapping_tensor(kind, exact):
+    class Overlapping(nn.Linear):
+        def __init__(self):
+            super().__init__(WIDTH, WIDTH)
+            both = torch.rand(WIDTH + 1)
+            self.read, self.written = kind(both[:-1]), kind(both[1:])
+
+        def forward(self, x):
+            before, shifted = self.read.sin(), x + self.read
+            self.written.mul_(0.5)
+            return super().forward(shifted.tanh() * before + self.read.sin())
+
+    def make():
+        seed()
+        return Overlapping()
+
+    model = optimize(make(), batches()[0], exact=exact)
+    assert_close(train(model, batches()), train(make(), batches()))
+    assert model.report().mode == "planned"
+
+
+def test_a_read_keeps_its_side_of_a_write_to_an_overlapping_input():
+    class Overlapping(nn.Linear):
+        def forward(self, read, written):
+            before, shifted = read.sin(), read + 1
+            written.mul_(0.5)
+            return super().forward(shifted.tanh() * before + read.sin())
+
+    def data():
+        return [(x[:-1], x[1:]) for (x,) in batches()]
+
+    module = Overlapping(WIDTH, WIDTH)
+    assert_close(train(optimize(module, data()[0]), data()), train(module, data()))
