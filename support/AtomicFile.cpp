@@ -28,12 +28,6 @@ Failure cannotWrite(const std::string &path, int error) {
   return {cause, "choose another path"};
 }
 
-bool isStream(const std::string &path) {
-  std::error_code ignored;
-  // These lead to a regular file when the shell redirects them, and that file must not be replaced.
-  return path == "/dev/stdout" || path == "/dev/stderr" || fs::is_other(path, ignored);
-}
-
 std::string resolveLinks(const std::string &path) {
   std::error_code error;
   fs::path resolved = fs::canonical(path, error);
@@ -52,6 +46,12 @@ void syncFolder(const fs::path &folder) {
 }
 
 } // namespace
+
+bool isStream(const std::string &path) {
+  std::error_code ignored;
+  // These lead to a regular file when the shell redirects them, and that file must not be replaced.
+  return path == "/dev/stdout" || path == "/dev/stderr" || fs::is_other(path, ignored);
+}
 
 AtomicFile::AtomicFile(std::string name) : path(std::move(name)), target(resolveLinks(path)) {
   if (path.empty())

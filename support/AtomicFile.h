@@ -29,6 +29,9 @@ private:
   int firstError = 0;
 };
 
+/// Whether `path` is a device or a pipe, to which writing appends.
+bool isStream(const std::string &path);
+
 void writeFile(const std::string &path, std::string_view bytes);
 
 /// Fails as writing `path` would, so that long work is not lost to a mistyped name. Changes nothing.

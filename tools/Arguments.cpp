@@ -1,6 +1,7 @@
 #include "tools/Arguments.h"
 
 #include "tools/Commands.h"
+#include "tools/Destinations.h"
 
 #include <CLI/CLI.hpp>
 #include <llvm/ADT/StringExtras.h>
@@ -385,6 +386,7 @@ std::optional<Arguments> parseArguments(int argc, char **argv) {
   } catch (const CLI::ParseError &error) {
     throw explain(error, app);
   }
+  refuseSharedDestinations(arguments);
   return arguments;
 }
 

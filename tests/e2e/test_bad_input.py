@@ -1,6 +1,7 @@
 """Bad input gets one short message that names the cause, and the right exit status."""
 
 import re
+import shutil
 import zipfile
 from dataclasses import replace
 
@@ -76,6 +77,46 @@ def test_too_little_host_memory_is_reported():
 
 def test_unwritable_destination_is_named(tmp_path):
     assert "absent" in refusal(case("dropout"), "--save", tmp_path / "absent" / "trained.pt")
+
+
+def copied(model, folder):
+    return replace(
+        model,
+        path=shutil.copy(model.path, folder / "model.pt"),
+        inputs=shutil.copy(model.inputs, folder / "batches.pt"),
+    )
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "train --steps=1 --save new.pt --report new.pt",
+        "train --steps=1 --save new.pt --timeline link/new.pt",
+        "train --steps=1 --save new --checkpoint new/",
+        "train --steps=1 --save batches.pt",
+        "train --steps=1 --report link/model.pt",
+        "optimize -o new.pt --emit-ir ./new.pt",
+        "optimize --emit-ir new.mir --emit-logical-ir new.mir",
+        "run -o model.pt",
+    ],
+)
+def test_no_file_is_written_over_another(words, tmp_path, monkeypatch):
+    model = copied(case("dropout"), tmp_path)
+    (tmp_path / "link").symlink_to(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}
+    command, *flags = words.split()
+
+    assert f"and {flags[-2]} both name" in on_cpu(command, model, AMPLE, *flags).refused(USAGE)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()} == before
+
+
+def test_a_model_may_be_trained_in_place_and_devices_may_be_shared(tmp_path):
+    original = case("dropout")
+    model = copied(original, tmp_path)
+    discarded = ("--report", "/dev/null", "--timeline", "/dev/null")
+    on_cpu("train", model, AMPLE, "--steps", 2, "--save", model.path, *discarded).succeeded()
+    assert not torch.equal(next(model.load().parameters()), next(original.load().parameters()))
 
 
 @pytest.mark.parametrize(
