@@ -25,6 +25,7 @@ struct BatchResult {
 struct ForwardPass {
   virtual ~ForwardPass() = default;
   std::vector<bool> differentiable; ///< For each tensor in the result.
+  bool backwardWrites = false;      ///< Its backward pass is known to change a buffer or a parameter.
 };
 
 struct ForwardResult {

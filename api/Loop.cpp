@@ -195,6 +195,13 @@ std::vector<at::Tensor> Loop::backward(Call &call, std::vector<at::Tensor> gradi
       if (!model.runner().canResume(*call.pass, seeded)) {
         present.add(model.settledStore(), call.before.buffers());
         repeatForward(call, seeded);
+        // Backward's writes belong on top of the other runs', but a plan cannot take those in half-way.
+        if (call.overtaken && call.pass->backwardWrites)
+          throw NotReplayable("backward writes to the model's state, and another call came before it");
+        if (model.isPaged()) {
+          present.restore(model.settledStore());
+          present = {};
+        }
       }
       ofInputs = model.runner().backward(*call.pass, gradients);
     });

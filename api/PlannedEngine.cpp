@@ -148,8 +148,10 @@ PlannedEngine::PlanPtr PlannedEngine::makePlan(std::string key, Compiled compile
     if (node.op != ir::builtin::kUpdate)
       for (const ir::Operand &operand : node.operands)
         if (const ir::Role role = planned.buffers[operand.buffer].role;
-            operand.changes() && (role == ir::Role::Parameter || role == ir::Role::ModuleBuffer))
+            operand.changes() && (role == ir::Role::Parameter || role == ir::Role::ModuleBuffer)) {
           written.insert(operand.buffer);
+          plan.backwardWrites |= node.phase == ir::Phase::Backward;
+        }
   }
   plan.updated = passes::updatedRules(planned);
   for (ir::BufferId id : written)

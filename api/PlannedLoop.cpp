@@ -54,6 +54,7 @@ ForwardResult PlannedEngine::forward(const Inputs &inputs, const std::optional<f
   makeAssignments(*plan);
   auto pass = std::make_unique<PlannedPass>();
   pass->differentiable = plan->compiled.captured.differentiable;
+  pass->backwardWrites = plan->backwardWrites;
   pass->run = ++runs;
   result.pass = std::move(pass);
   return result;
