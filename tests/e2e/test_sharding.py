@@ -1,5 +1,6 @@
 """Several ranks over Gloo on loopback, and one over NCCL, train as one process does on the whole batch."""
 
+import json
 import os
 import signal
 import socket
@@ -133,9 +134,17 @@ def test_state_shrinks_with_the_ranks():
         assert plan["categories"]["parameters"] == pytest.approx(plan["parameter_bytes"] / count, rel=0.01)
 
 
-def test_the_solver_reshards_only_when_memory_is_short():
-    model = case("gpt2_plain")
-    ample, short = (planned(model, 4, budget=size).succeeded().json for size in (AMPLE, tight(model, 4)))
+def test_the_solver_reshards_only_when_memory_is_short(tmp_path):
+    model, machine = case("gpt2_plain"), tmp_path / "machine.json"
+    mem_opt("machine", "--device", "cpu", "-o", machine).succeeded()
+    # On a busy host the measured kernels hide any copy, and a chunk may as well go to the host and back.
+    rates = json.loads(machine.read_text())
+    rates["bytes_per_second"] |= {link: 1e5 for link in rates["bytes_per_second"] if link.startswith("to_")}
+    machine.write_text(json.dumps(rates))
+    ample, short = (
+        planned(model, 4, "--machine", machine, budget=size).succeeded().json
+        for size in (AMPLE, tight(model, 4))
+    )
     assert ample["gathered_bytes"] == pytest.approx(ample["parameter_bytes"], rel=0.01)
     assert short["gathered_bytes"] > 1.2 * ample["gathered_bytes"]
 
