@@ -150,6 +150,7 @@ PlannedEngine::PlanPtr PlannedEngine::makePlan(std::string key, Compiled compile
         if (const ir::Role role = planned.buffers[operand.buffer].role;
             operand.changes() && (role == ir::Role::Parameter || role == ir::Role::ModuleBuffer)) {
           written.insert(operand.buffer);
+          plan.writesWeights |= role == ir::Role::Parameter;
           plan.backwardWrites |= node.phase == ir::Phase::Backward;
         }
   }

@@ -40,6 +40,7 @@ private:
     std::vector<int32_t> updated;    ///< The parameters that get a gradient, by rule.
     bool defers = false;             ///< Some updates wait for the next run.
     std::vector<ir::Buffer> written; ///< The state that the model itself changes.
+    bool writesWeights = false;      ///< Some of that is parameters.
     bool backwardWrites = false;     ///< The backward pass changes some of that.
     int64_t lastUse = 0;
     std::unique_ptr<runtime::Executor> executor;

@@ -6,8 +6,6 @@
 #include "api/PlannedEngine.h"
 #include "runtime/WideGradients.h"
 
-#include <llvm/ADT/STLExtras.h>
-
 namespace memopt::api {
 namespace {
 
@@ -43,8 +41,7 @@ ForwardResult PlannedEngine::forward(const Inputs &inputs, const std::optional<f
   if (summed && !wide)
     widenFor(plan);
   // Weights that forward writes to are saved first, and must have had their update by then.
-  if (llvm::any_of(plan->written,
-                   [](const ir::Buffer &buffer) { return buffer.role == ir::Role::Parameter; }))
+  if (plan->writesWeights)
     flush();
   // A run that may update fetches optimizer state, which is wasted on a batch that only accumulates.
   const bool updates = !wide || batches + 1 >= expectedBatches;

@@ -18,8 +18,12 @@ void PlannedEngine::beginBatch(const Inputs &inputs, Purpose purpose, const std:
   if (purpose == Purpose::Loop && share.someAreIdle)
     throw Failure("a rank has no rows of this batch, so it has no loss to start backward from",
                   "drop batches with fewer rows than there are ranks, or train with step");
-  if (lastTrained)
+  if (lastTrained) {
+    // The ranks' plans may defer different updates, so one that came after the copy would be lost or doubled.
+    if (lastTrained->writesWeights)
+      flush();
     shareBuffers(store, lastTrained->compiled.planned, /*evaluates=*/!trains);
+  }
   if (!trains)
     lastTrained.reset();
 }

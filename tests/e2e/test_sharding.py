@@ -115,12 +115,24 @@ class DecaysWeight(traits.Base):
         return self.loss(x, y)
 
 
-@pytest.mark.parametrize("trait", [CountsSteps, DecaysWeight, traits.OverlappingWeights, traits.EmptyTensors])
-def test_a_rank_that_sat_out_a_batch_has_the_others_state(trait, tmp_path):
+def with_a_batch_of_one_row(trait, folder):
     torch.manual_seed(1)
     rows = [8, 1, 8, 8]
-    model = with_batches(export(trait(), tmp_path), tmp_path, lambda i, batch: [t[: rows[i]] for t in batch])
-    require_same_as_eager(model, SETTINGS, "planned", "--world-size", 2)
+    return with_batches(export(trait(), folder), folder, lambda i, batch: [t[: rows[i]] for t in batch])
+
+
+@pytest.mark.parametrize("trait", [CountsSteps, DecaysWeight, traits.OverlappingWeights, traits.EmptyTensors])
+def test_a_rank_that_sat_out_a_batch_has_the_others_state(trait, tmp_path):
+    require_same_as_eager(with_a_batch_of_one_row(trait, tmp_path), SETTINGS, "planned", "--world-size", 2)
+
+
+@pytest.mark.parametrize("placement", ["--offload-optim-frac 0.3", "--offload-param-frac 0"])
+@pytest.mark.parametrize("recompute", ["never", "always"])
+def test_a_written_weight_is_updated_once_whatever_each_rank_defers(placement, recompute, tmp_path):
+    flags = ("--world-size", 2, "--recompute", recompute, *placement.split())
+    require_same_as_eager(
+        with_a_batch_of_one_row(DecaysWeight, tmp_path), SETTINGS, "planned", *flags, tolerance=1e-5
+    )
 
 
 def state_bytes(plan):
