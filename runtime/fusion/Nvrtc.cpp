@@ -16,6 +16,7 @@
 #include <nvrtc.h>
 
 #include <filesystem>
+#include <optional>
 
 namespace memopt::fusion {
 namespace {
