@@ -259,6 +259,8 @@ private:
 
 } // namespace
 
+const char *shownPhaseOf(const Node &call) { return call.replays ? "recompute" : spell(kPhases, call.phase); }
+
 std::string print(const Graph &graph) {
   std::string text;
   llvm::raw_string_ostream out(text);

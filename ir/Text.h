@@ -10,6 +10,9 @@ namespace memopt::ir {
 
 std::string print(const Graph &graph);
 
+/// The phase that a call is shown under: its own, or "recompute" if it repeats another.
+const char *shownPhaseOf(const Node &call);
+
 /// An error reads "FILE:LINE:COLUMN: error: ...".
 llvm::Expected<Graph> parse(llvm::StringRef text, llvm::StringRef fileName);
 

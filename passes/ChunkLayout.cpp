@@ -50,8 +50,8 @@ void sliceState(Chunk &chunk, Bytes chunkSize) {
     const int64_t elements = member.size.count / sizes.weight;
     if (elements == 0 || member.rule < 0)
       continue;
-    const int64_t parts = (elements + limit - 1) / limit;
-    const int64_t stride = roundUp((elements + parts - 1) / parts, kPieceElements);
+    const int64_t parts = divideUp(elements, limit);
+    const int64_t stride = roundUp(divideUp(elements, parts), kPieceElements);
     for (int64_t first = 0; first < elements; first += stride) {
       if (chunk.slices.empty() || first > 0)
         chunk.slices.emplace_back();
@@ -167,7 +167,7 @@ void shareMemory(ChunkLayout &layout, const SharedRange &range) {
 Chunk shardOf(const Chunk &whole, int rank, int ranks, Bytes chunkSize) {
   if (whole.replicated)
     return whole;
-  Chunk shard{whole.name, whole.format, {roundUp((whole.size.count + ranks - 1) / ranks, kShardBytes)}};
+  Chunk shard{whole.name, whole.format, {roundUp(divideUp(whole.size.count, ranks), kShardBytes)}};
   const Bytes begin = shard.size * rank, end = begin + shard.size;
   for (const ChunkMember &member : whole.members) {
     const Bytes from = std::max(member.offset, begin), to = std::min(member.offset + member.size, end);

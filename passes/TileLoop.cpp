@@ -16,8 +16,6 @@ using namespace ir;
 /// Matrix kernels work on blocks of rows.
 constexpr int64_t kRowBlock = 64;
 
-int64_t divideUp(int64_t dividend, int64_t divisor) { return (dividend + divisor - 1) / divisor; }
-
 DType sumType(DType dtype) { return is16Bit(dtype) ? DType::F32 : dtype; }
 
 Operand asArgument(Operand view, Access access) {

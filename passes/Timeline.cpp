@@ -1,5 +1,7 @@
 #include "passes/Timeline.h"
 
+#include "ir/Text.h"
+
 #include <llvm/ADT/DenseMap.h>
 #include <nlohmann/json.hpp>
 
@@ -12,7 +14,6 @@ using Json = nlohmann::json;
 
 constexpr std::array<const char *, kLaneCount> kLaneNames{"compute", "to device", "to host", "host",
                                                           "collectives"};
-constexpr std::array kPhaseNames{"forward", "backward", "update"};
 
 Json label(const char *what, int process, size_t track, const char *name) {
   return {{"ph", "M"}, {"name", what}, {"pid", process}, {"tid", track}, {"args", {{"name", name}}}};
@@ -26,7 +27,7 @@ Json slice(const ir::Graph &plan, const ir::Node &node, const Span &span, int pr
              {"dur", (span.end - span.start).count() * 1e6}};
   if (node.kind == ir::NodeKind::Call) {
     event["name"] = node.op;
-    event["cat"] = node.replays ? "recompute" : kPhaseNames[static_cast<size_t>(node.phase)];
+    event["cat"] = ir::shownPhaseOf(node);
     event["args"] = {{"node", node.id}, {"module", node.module}};
     return event;
   }

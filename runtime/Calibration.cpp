@@ -2,6 +2,7 @@
 
 #include "runtime/HostMemory.h"
 #include "support/AtomicFile.h"
+#include "support/CacheFolder.h"
 #include "support/Failure.h"
 
 #include <llvm/ADT/StringExtras.h>
@@ -162,17 +163,13 @@ private:
 
 /// Empty if there is nowhere to cache.
 std::filesystem::path cacheFile(const Device &device) {
-  const char *cache = std::getenv("XDG_CACHE_HOME"), *home = std::getenv("HOME");
-  if (!cache && !home)
-    return {};
   std::array<char, 256> host{};
   gethostname(host.data(), host.size() - 1);
   cpu_set_t cores{};
   sched_getaffinity(0, sizeof cores, &cores);
   const std::string identity =
       std::string(host.data()) + device.name() + device.where().str() + std::to_string(CPU_COUNT(&cores));
-  const auto folder = cache ? std::filesystem::path(cache) : std::filesystem::path(home) / ".cache";
-  return folder / "mem-opt" / ("machine-" + llvm::utohexstr(llvm::xxHash64(identity)) + ".json");
+  return inCache("machine-" + llvm::utohexstr(llvm::xxHash64(identity)) + ".json");
 }
 
 } // namespace

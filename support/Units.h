@@ -34,9 +34,8 @@ inline Seconds operator/(Bytes size, Bandwidth rate) {
 /// Every arena range starts on a multiple of this, as an allocation from `cudaMalloc` does.
 inline constexpr Bytes kAlignment{256};
 
-constexpr int64_t roundUp(int64_t value, int64_t multiple) {
-  return (value + multiple - 1) / multiple * multiple;
-}
+constexpr int64_t divideUp(int64_t dividend, int64_t divisor) { return (dividend + divisor - 1) / divisor; }
+constexpr int64_t roundUp(int64_t value, int64_t multiple) { return divideUp(value, multiple) * multiple; }
 
 /// The room that `size` bytes take in the arena.
 constexpr Bytes aligned(Bytes size) { return {roundUp(size.count, kAlignment.count)}; }

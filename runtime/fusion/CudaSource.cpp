@@ -17,8 +17,6 @@ using llvm::formatv;
 
 constexpr int64_t kWarp = 32;
 
-int64_t divideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 /// The points of a chunk, which never straddles a dimension of any layout.
 int64_t chunkWidth(const Program &program, int64_t columns) {
   int64_t width = kVectorBytes / 2;

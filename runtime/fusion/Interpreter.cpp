@@ -15,7 +15,6 @@ namespace {
 
 using ir::DType;
 
-int64_t divideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 float largerOf(float a, float b) { return a > b || std::isnan(a) ? a : b; }
 float smallerOf(float a, float b) { return a < b || std::isnan(a) ? a : b; }
 

@@ -5,6 +5,7 @@
 #ifdef MEMOPT_WITH_CUDA
 
 #include "support/AtomicFile.h"
+#include "support/CacheFolder.h"
 
 #include <llvm/ADT/ScopeExit.h>
 #include <llvm/ADT/StringExtras.h>
@@ -78,7 +79,7 @@ struct Nvrtc {
   std::string version;
 };
 
-std::string build(const Nvrtc &nvrtc, const std::string &source, const std::string &architecture) {
+std::string buildCode(const Nvrtc &nvrtc, const std::string &source, const std::string &architecture) {
   nvrtcProgram program = nullptr;
   if (nvrtc.create(&program, source.c_str(), "fused.cu", 0, nullptr, nullptr) != NVRTC_SUCCESS)
     throw Failure("NVRTC could not start");
@@ -99,14 +100,6 @@ std::string digestOf(llvm::StringRef bytes) {
   return llvm::toHex(llvm::SHA256::hash(llvm::arrayRefFromStringRef(bytes)), /*LowerCase=*/true);
 }
 
-/// Empty if there is nowhere to cache.
-fs::path cacheFile(const std::string &key) {
-  const char *cache = std::getenv("XDG_CACHE_HOME"), *home = std::getenv("HOME");
-  if (!cache && !home)
-    return {};
-  return (cache ? fs::path(cache) : fs::path(home) / ".cache") / "mem-opt" / "kernels" / digestOf(key);
-}
-
 std::optional<std::string> readCached(const fs::path &file) {
   const auto buffer = llvm::MemoryBuffer::getFile(file.string());
   llvm::StringRef text = buffer ? (*buffer)->getBuffer() : "";
@@ -121,10 +114,11 @@ std::optional<std::string> readCached(const fs::path &file) {
 std::string compileCuda(const std::string &source, int capability) {
   static const Nvrtc nvrtc;
   const std::string architecture = "--gpu-architecture=sm_" + std::to_string(capability);
-  const fs::path file = cacheFile(nvrtc.version + architecture + kNoContraction + source);
+  const fs::path file =
+      inCache("kernels/" + digestOf(nvrtc.version + architecture + kNoContraction + source));
   if (std::optional<std::string> cached = readCached(file))
     return std::move(*cached);
-  std::string code = build(nvrtc, source, architecture);
+  std::string code = buildCode(nvrtc, source, architecture);
   try {
     if (!file.empty()) {
       fs::create_directories(file.parent_path());

@@ -2,6 +2,7 @@
 /// Spreads the host kernels over threads, in the chosen instruction set.
 #include "runtime/optimizer/HostLoops.h"
 #include "support/Parallel.h"
+#include "support/Units.h"
 
 #include <algorithm>
 #include <cassert>
@@ -27,8 +28,6 @@ BlockKernels kernelsFor([[maybe_unused]] Isa isa) {
 #endif
   return {updateBlock<Floats>, collectBlock<Floats>};
 }
-
-int64_t divideUp(int64_t dividend, int64_t divisor) { return (dividend + divisor - 1) / divisor; }
 
 /// Blocks are long, since each starts with cold prefetchers, yet several per thread, so that all end
 /// together.
