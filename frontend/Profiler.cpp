@@ -1,5 +1,6 @@
 #include "frontend/Profiler.h"
 
+#include "frontend/KernelTime.h"
 #include "frontend/ValueDependence.h"
 #include "passes/Axes.h"
 #include "runtime/AllocatorHook.h"
@@ -319,7 +320,7 @@ Profile Profiler::run(const ir::Graph &graph, const ir::Node &call) {
   for (const auto &[operand, hash] : observer.hashReadBuffers(call))
     if (const auto before = hashes.find(operand); before != hashes.end() && before->second != hash)
       profile.undeclaredWrites.push_back(operand);
-  profile.time = observer.overflowed ? estimateTime(call, profile) : measureTime(runOnce, coldTime);
+  profile.time = observer.overflowed ? estimateTime(call, profile) : measureTime(call, runOnce, coldTime);
 
   // Nothing is known about an operator from another library, so it is also tried on other values.
   if (!call.op.starts_with("aten.")) {
@@ -344,19 +345,16 @@ Seconds Profiler::estimateTime(const ir::Node &call, const Profile &profile) con
   return machine.kernelLatency + traffic / machine.deviceUpdate;
 }
 
-Seconds Profiler::measureTime(llvm::function_ref<void()> runOnce, Seconds coldTime) const {
-  const Seconds time = std::min(coldTime, device.measure(runOnce));
-  // Repeats hide the timer's own cost from a short kernel. A long one is kept running until a GPU has
-  // dropped to the clock that its power limit allows, as it does in a real step.
-  const bool throttles = time > Seconds(150e-6);
-  const auto repeats =
-      static_cast<int>(throttles ? Seconds(40e-3) / time : std::min(Seconds(2e-3) / time, 12.0));
-  if (repeats <= 1 || where().is_cpu())
-    return time;
-  return device.measure([&] {
-    for (int repeat = 0; repeat < repeats; ++repeat)
-      runOnce();
-  }) / repeats;
+Seconds Profiler::measureTime(const ir::Node &call, llvm::function_ref<void()> runOnce,
+                              Seconds coldTime) const {
+  const auto timeOf = [&](int runs) {
+    return device.measure([&] {
+      for (int run = 0; run < runs; ++run)
+        runOnce();
+    });
+  };
+  const Seconds single = std::min(coldTime, timeOf(1));
+  return where().is_cpu() ? single : timeInStep(single, isProduct(call), timeOf);
 }
 
 } // namespace memopt::frontend

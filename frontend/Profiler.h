@@ -55,7 +55,7 @@ private:
   class Observer;
   Profile run(const ir::Graph &graph, const ir::Node &call);
   Seconds estimateTime(const ir::Node &call, const Profile &profile) const;
-  Seconds measureTime(llvm::function_ref<void()> runOnce, Seconds coldTime) const;
+  Seconds measureTime(const ir::Node &call, llvm::function_ref<void()> runOnce, Seconds coldTime) const;
 
   runtime::Device &device;
   solver::Machine machine;

@@ -38,6 +38,10 @@ bool isMask(const at::Tensor &index) {
   return index.defined() && (index.scalar_type() == c10::kBool || index.scalar_type() == c10::kByte);
 }
 
+bool isProduct(const ir::Node &call) {
+  return nameHas(call.op, {"mm", "convolution", "attention"}) && !nameHas(call.op, {"gamma"});
+}
+
 ValueDependence valueDependenceOf(const c10::OperatorHandle &op, c10::ArrayRef<c10::IValue> arguments) {
   const c10::FunctionSchema &schema = op.schema();
   const std::string name = runtime::nameOf(op);
@@ -57,7 +61,7 @@ void fillForTrial(const at::Tensor &values, const ir::Node &call) {
   const llvm::StringRef op = call.op;
   if (values.is_floating_point() || values.is_complex()) {
     // A matrix unit draws less power on numbers of one sign, while other kernels may want probabilities.
-    const bool product = nameHas(op, {"mm", "convolution", "attention"}) && !op.contains("gamma");
+    const bool product = isProduct(call);
     values.uniform_(product ? -1.0 : 0.05, product ? 1.0 : 0.95);
   } else if (isMask(values) && (values.scalar_type() == c10::kBool || op.contains("index_put"))) {
     // A full mask selects the most, but `masked_scatter` would run out of its source.

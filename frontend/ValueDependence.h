@@ -19,6 +19,9 @@ ValueDependence valueDependenceOf(const c10::OperatorHandle &op, c10::ArrayRef<c
 
 bool isMask(const at::Tensor &index);
 
+/// Whether `call` keeps a GPU's matrix units busy.
+bool isProduct(const ir::Node &call);
+
 /// Fills the memory of one of `call`'s operands with values that its kernel accepts, and that run no faster
 /// than real ones.
 void fillForTrial(const at::Tensor &values, const ir::Node &call);
