@@ -23,7 +23,9 @@ using checkpoint::Checkpoint;
 using checkpoint::TensorType;
 using frontend::ModelTensor;
 
-const std::string kStepSuffix = ".step", kAttributes = "attributes";
+using api::kStepSuffix;
+
+const std::string kAttributes = "attributes";
 const char *const kSaving = "saving a checkpoint", *const kLoading = "loading a checkpoint";
 const TensorType kStepType{"I64", {}};
 
@@ -35,12 +37,6 @@ void requireBetweenUpdates(Model::Impl &model, const std::string &verb) {
 
 std::string nameOf(Optimizer optimizer) {
   return optimizer == Optimizer::AdamW ? "adamw" : optimizer == Optimizer::Adam ? "adam" : "sgd";
-}
-
-api::MomentSuffixes momentSuffixes(const Options &options) {
-  if (options.optimizer != Optimizer::Sgd)
-    return {".exp_avg", ".exp_avg_sq"};
-  return options.momentum > 0 ? api::MomentSuffixes{".momentum_buffer"} : api::MomentSuffixes{};
 }
 
 /// Each trained parameter's place in the table of rules.
@@ -85,7 +81,8 @@ std::pair<uint32_t, uint32_t> writeFiles(Model::Impl &model, const std::map<std:
                                          bool &reachedTensors) {
   runtime::Store &store = model.settledStore();
   const std::vector<ModelTensor> &tensors = model.compiler().tensors();
-  const api::MomentSuffixes suffixes = momentSuffixes(model.settings());
+  const api::MomentSuffixes suffixes =
+      api::momentSuffixes(model.settings().optimizer, model.updateControl().usesMomentum());
   const std::map<std::string, int32_t> rules = rulesByName(store.layout());
 
   std::map<std::string, TensorType> modelTypes, trainingTypes;
@@ -155,6 +152,7 @@ public:
 
   void check() {
     checkWeights();
+    suffixes = findSuffixes();
     history = checkOptimizer();
     generators = checkGenerators();
     if (const auto found = from.training->tensors().find(kAttributes);
@@ -168,7 +166,7 @@ public:
     model.restoreAttributes(attributes); // The last step that can refuse.
     runtime::Store &store = model.settledStore();
     const runtime::PlainDispatch plain;
-    api::readTensors(store, model.compiler().tensors(), momentSuffixes(options), from);
+    api::readTensors(store, model.compiler().tensors(), suffixes, from);
     model.updateControl().restore(history);
     for (const auto &[device, state] : generators)
       runtime::setRandomState(device, state);
@@ -186,6 +184,14 @@ private:
     if (found != file.tensors().end() && found->second.type != type)
       refuse("its " + name + " is " + toString(found->second.type) + ", not " + toString(type));
     return found != file.tensors().end();
+  }
+
+  /// SGD's momentum may be set only after loading.
+  api::MomentSuffixes findSuffixes() const {
+    const auto isMomentum = [](const auto &entry) { return entry.first.ends_with(api::kMomentumSuffix); };
+    return api::momentSuffixes(options.optimizer,
+                               model.updateControl().usesMomentum() ||
+                                   std::ranges::any_of(from.training->tensors(), isMomentum));
   }
 
   void checkWeights() const {
@@ -219,7 +225,7 @@ private:
       }
       if (history.steps[rule] < 0 || history.steps[rule] > manifest.steps)
         throw Failure("the checkpoint in " + folder + " is damaged: the step count of " + name + " is wrong");
-      for (const std::string &suffix : momentSuffixes(options))
+      for (const std::string &suffix : suffixes)
         if (!has(*from.training, name + suffix, api::storedTypeOf(store.tensor(ir::Role::Parameter, name))))
           fresh = name;
     }
@@ -254,6 +260,7 @@ private:
   const Options &options;
   std::string folder;
   Checkpoint from;
+  api::MomentSuffixes suffixes;
   runtime::UpdateHistory history;
   std::vector<std::pair<c10::Device, at::Tensor>> generators;
   std::string attributes;

@@ -107,10 +107,6 @@ void forEachRun(runtime::Store &store, const std::vector<frontend::ModelTensor> 
     std::rethrow_exception(failure);
 }
 
-c10::IntArrayRef shapeOf(const StateTensor &tensor) {
-  return {tensor.view.sizes.data(), tensor.view.sizes.size()};
-}
-
 bool isRowMajor(const ir::Operand &view) {
   int64_t stride = 1;
   for (size_t dim = view.sizes.size(); dim-- > 0; stride *= view.sizes[dim])

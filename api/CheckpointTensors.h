@@ -4,12 +4,25 @@
 #pragma once
 
 #include "frontend/State.h"
+#include "memopt/memopt.h"
 #include "runtime/checkpoint/Folder.h"
 
 namespace memopt::api {
 
 /// A parameter's moments are stored under its name and these suffixes, which are those of `torch.optim`.
 using MomentSuffixes = std::vector<std::string>;
+inline const std::string kStepSuffix = ".step", kMomentumSuffix = ".momentum_buffer";
+
+/// `momentum` says whether SGD has any.
+inline MomentSuffixes momentSuffixes(Optimizer optimizer, bool momentum) {
+  if (optimizer != Optimizer::Sgd)
+    return {".exp_avg", ".exp_avg_sq"};
+  return momentum ? MomentSuffixes{kMomentumSuffix} : MomentSuffixes{};
+}
+
+inline c10::IntArrayRef shapeOf(const runtime::StateTensor &tensor) {
+  return {tensor.view.sizes.data(), tensor.view.sizes.size()};
+}
 
 checkpoint::TensorType storedTypeOf(const runtime::StateTensor &tensor);
 

@@ -13,14 +13,8 @@
 namespace memopt {
 namespace {
 
-const std::string kStepSuffix = ".step";
-
-api::MomentSuffixes momentSuffixes(Model::Impl &model) {
-  if (model.settings().optimizer != Optimizer::Sgd)
-    return {".exp_avg", ".exp_avg_sq"};
-  return model.updateControl().usesMomentum() ? api::MomentSuffixes{".momentum_buffer"}
-                                              : api::MomentSuffixes{};
-}
+using api::kStepSuffix;
+using api::shapeOf;
 
 /// The parameter's name, and the suffix.
 std::pair<std::string, std::string> splitKey(const std::string &key) {
@@ -34,10 +28,6 @@ void checkValue(const std::string &name, const at::Tensor &value, c10::IntArrayR
   if (value.sizes() != shape)
     throw Failure(c10::str(name, " has the shape ", shape, ", but its value has ", value.sizes()),
                   "load the state of the same model");
-}
-
-c10::IntArrayRef shapeOf(const runtime::StateTensor &tensor) {
-  return {tensor.view.sizes.data(), tensor.view.sizes.size()};
 }
 
 const runtime::StateTensor &tensorNamed(const Model::Impl &model, const std::string &name) {
@@ -72,7 +62,9 @@ NamedTensors Model::optimizerState() {
       const int32_t rule = impl->names().find(name).rule;
       return rule < 0 ? 0 : steps[rule];
     };
-    NamedTensors state = api::readMoments(impl->settledStore(), tensors, momentSuffixes(*impl));
+    NamedTensors state = api::readMoments(
+        impl->settledStore(), tensors,
+        api::momentSuffixes(impl->settings().optimizer, impl->updateControl().usesMomentum()));
     std::erase_if(state, [&](const auto &entry) { return stepsOf(splitKey(entry.first).first) == 0; });
     for (const frontend::ModelTensor &tensor : tensors)
       if (const int64_t count = stepsOf(tensor.state.name); count > 0)
@@ -86,9 +78,7 @@ void Model::loadOptimizerState(const NamedTensors &values) {
     runtime::UpdateHistory history = alive(impl).updateControl().history();
     std::ranges::fill(history.steps, 0);
     // The momentum may be set only later.
-    const api::MomentSuffixes suffixes = impl->settings().optimizer == Optimizer::Sgd
-                                             ? api::MomentSuffixes{".momentum_buffer"}
-                                             : momentSuffixes(*impl);
+    const api::MomentSuffixes suffixes = api::momentSuffixes(impl->settings().optimizer, /*momentum=*/true);
     NamedTensors moments;
     for (const auto &[key, value] : values) {
       const auto [name, suffix] = splitKey(key);

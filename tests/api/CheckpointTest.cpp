@@ -44,6 +44,23 @@ TEST_P(Checkpoints, AModelGoesBackToOneButNotFromTheMiddleOfAnUpdate) {
   EXPECT_TRUE(near(model.state(), expected, 0));
 }
 
+TEST_P(Checkpoints, KeepMomentumThatTheOptionsDoNotAskFor) {
+  options.optimizer = Optimizer::Sgd;
+  const std::vector<std::string> names{"table", "layer0.weight"};
+  const Hyperparameters withMomentum{.learningRate = 0.1, .beta1 = 0.9};
+  Model model = optimizeNet(), resumed = optimizeNet();
+  model.setHyperparameters(names, withMomentum);
+  model.step(Net::batch(0));
+  model.saveCheckpoint(folder);
+  model.step(Net::batch(1));
+
+  resumed.loadCheckpoint(folder);
+  resumed.setHyperparameters(names, withMomentum);
+  resumed.step(Net::batch(1));
+
+  EXPECT_TRUE(near(resumed.state(), model.state()));
+}
+
 TEST_P(Checkpoints, OneOfAnotherModelChangesNothing) {
   optimize(Net(/*layers=*/5, /*width=*/64, /*seed=*/9).script(), Net::batch(0), options)
       .saveCheckpoint(folder);
