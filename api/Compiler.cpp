@@ -8,6 +8,7 @@
 #include "runtime/Tensors.h"
 #include "runtime/paged/PagedState.h"
 #include "runtime/ranks/Collective.h"
+#include "solver/Solver.h"
 #include "support/Failure.h"
 
 #include <llvm/ADT/DenseMap.h>
@@ -23,11 +24,30 @@ using Clock = std::chrono::steady_clock;
 /// Host memory that a run takes besides its buffers: plans, bound calls, threads, CUDA graphs.
 constexpr Bytes kHostOverhead{mib(128)};
 
+int64_t unitOfFlag(Bytes size) { return size.count > mib(64) ? mib(1) : kib(1); }
+
 /// Rounded up, in a form that can be typed as a budget.
 std::string asFlag(Bytes size) {
-  const bool large = size.count > mib(64);
-  const int64_t unit = large ? mib(1) : kib(1);
-  return std::to_string(roundUp(size.count, unit) / unit) + (large ? "MiB" : "KiB");
+  const int64_t unit = unitOfFlag(size);
+  return std::to_string(divideUp(size.count, unit)) + (unit == mib(1) ? "MiB" : "KiB");
+}
+
+/// Which state a fixed share keeps resident depends on the budget, so larger ones are tried until one works.
+[[noreturn]] void refusePlacement(const ir::Graph &logical, passes::PlanRequest request, Bytes shortfall) {
+  const Bytes given = request.budget;
+  request.hostBudget.reset();
+  while (shortfall > Bytes{}) {
+    const Bytes next = request.budget + std::max(std::exchange(shortfall, {}), {request.budget.count / 200});
+    request.budget = {roundUp(next.count, unitOfFlag(next))};
+    llvm::consumeError(
+        llvm::handleErrors(passes::plan(logical, request).takeError(),
+                           [&](const solver::ShortOfRoom &room) { shortfall = room.shortfall; }));
+  }
+  throw BudgetError("the model cannot run within " + toString(given) +
+                        "\nnote: the fixed shares of offloading keep too much state on the device"
+                        "\nhint: raise --budget to " +
+                        asFlag(request.budget) + ", or raise --offload-param-frac or --offload-optim-frac",
+                    request.budget.count);
 }
 
 /// A model that is captured for ever new shapes or scalars must not collect their profiles for ever.
@@ -141,7 +161,11 @@ Compiled Compiler::planCaptured(const frontend::Captured &captured, Rewriter &re
     for (const Variant *variant : rewriter.candidates(planningBudget))
       candidates.push_back(unplanned(*variant));
     start = Clock::now();
-    compiled = fastest(std::move(candidates), kind);
+    try {
+      compiled = fastest(std::move(candidates), kind);
+    } catch (const BudgetError &) { // More tiles may fit beside the state that must be resident.
+      compiled = fastest({unplanned(rewriter.smallest())}, kind);
+    }
   }
   compiled.planTime = Clock::now() - start;
   if (std::exchange(isFirst, false))
@@ -284,10 +308,14 @@ ir::Graph Compiler::solve(const Compiled &compiled, const StepKind &kind) const 
   if (onHost > room)
     refuseHost(onHost - room);
   llvm::Expected<ir::Graph> planned = passes::plan(logical, compiled.request);
-  if (!planned)
-    throw Failure(llvm::toString(planned.takeError()),
-                  "raise --budget or --host-budget, or free host memory");
-  return std::move(*planned);
+  if (planned)
+    return std::move(*planned);
+  Bytes shortfall;
+  const std::string cause = llvm::toString(llvm::handleErrors(
+      planned.takeError(), [&](const solver::ShortOfRoom &room) { shortfall = room.shortfall; }));
+  if (shortfall > Bytes{})
+    refusePlacement(logical, compiled.request, shortfall);
+  throw Failure(cause, "raise --budget or --host-budget, or free host memory");
 }
 
 void Compiler::refuseBudget(const passes::Footprint &footprint) const {

@@ -91,17 +91,12 @@ std::optional<Plan> planInPlace(const Problem &problem, Drafter &drafter) {
 }
 
 llvm::Error explainFailure(const Problem &problem, const Draft &draft) {
-  const std::string text =
-      draft.shortfall > Bytes{}
-          ? llvm::formatv("the resident state leaves {0} too little of the budget for this step\n"
-                          "hint: raise the budget to at least {1}",
-                          toString(draft.shortfall), toString(problem.budget + draft.shortfall))
-                .str()
-          : llvm::formatv("found no plan within a host budget of {0}\n"
-                          "note: the most frugal plan found needs {1} of host memory\n"
-                          "hint: raise the host budget or the device budget",
-                          toString(*problem.hostBudget), toString(draft.host))
-                .str();
+  if (draft.shortfall > Bytes{})
+    return llvm::make_error<ShortOfRoom>(problem.budget, draft.shortfall);
+  const std::string text = llvm::formatv("found no plan within a host budget of {0}\n"
+                                         "note: the most frugal plan found needs {1} of host memory\n"
+                                         "hint: raise the host budget or the device budget",
+                                         toString(*problem.hostBudget), toString(draft.host));
   return llvm::make_error<llvm::StringError>(text, llvm::inconvertibleErrorCode());
 }
 

@@ -17,6 +17,19 @@ struct Footprint {
 /// Ignores the budgets and the machine.
 Footprint footprint(const Problem &problem);
 
+/// The state that must be resident leaves `shortfall` too little of the budget for the step.
+struct ShortOfRoom final : llvm::ErrorInfo<ShortOfRoom> {
+  ShortOfRoom(Bytes budget, Bytes shortfall) : budget(budget), shortfall(shortfall) {}
+  void log(llvm::raw_ostream &out) const override {
+    out << "the resident state leaves " << toString(shortfall) << " too little of the budget for this step\n"
+        << "hint: raise the budget to at least " << toString(budget + shortfall);
+  }
+  std::error_code convertToErrorCode() const override { return llvm::inconvertibleErrorCode(); }
+
+  static inline char ID = 0;
+  Bytes budget, shortfall;
+};
+
 /// Deterministic. The budget must be at least the minimum.
 llvm::Expected<Plan> solve(const Problem &problem);
 
