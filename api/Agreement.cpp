@@ -9,6 +9,7 @@
 #include <llvm/ADT/StringExtras.h>
 #include <llvm/Support/xxhash.h>
 
+#include <iomanip>
 #include <set>
 #include <sstream>
 
@@ -139,6 +140,42 @@ void requireSameModel(const runtime::Store &store, const Compiler &planner, cons
                    "give every rank the same model and the same options");
   requireSameLines(*store.ranks(), "comparing weights", values.str(),
                    "load the same weights on every rank, or seed all ranks alike before building the model");
+}
+
+void requireSameSettings(const runtime::Store &store, const runtime::UpdateControl &control,
+                         const char *topic) {
+  if (!store.ranks())
+    return;
+  std::ostringstream text;
+  text << std::setprecision(12) << "clipping at " << control.clipNorm() << '\n';
+  const auto settingsOf = [](const Rule &rule) {
+    return std::tuple(rule.learningRate, rule.beta1, rule.beta2, rule.epsilon, rule.weightDecay);
+  };
+  // This runs at every update, so it only lists the parameters at which the settings change.
+  const Rule *last = nullptr;
+  for (const passes::Chunk &chunk : store.layout().wholeChunks()) {
+    for (const passes::ChunkMember &member : chunk.members) {
+      if (member.rule < 0)
+        continue;
+      const Rule &rule = control.ruleOf(member.rule);
+      if (!last || settingsOf(*last) != settingsOf(rule))
+        text << "the learning rate " << rule.learningRate << ", betas " << rule.beta1 << " and " << rule.beta2
+             << ", epsilon " << rule.epsilon << " and weight decay " << rule.weightDecay << " for "
+             << member.name << '\n';
+      last = &rule;
+    }
+  }
+  requireSameLines(*store.ranks(), topic, text.str(),
+                   "give every rank the same optimizer settings and schedule");
+}
+
+void requireSameBackward(Ranks *ranks, int64_t number, const frontend::Places &seeded, bool isFirstBatch) {
+  if (ranks)
+    requireSameLines(
+        *ranks, "running backward",
+        c10::str("a backward pass through call ", number, " of the model\ngradients for the results ",
+                 c10::ArrayRef(seeded), "\n", isFirstBatch ? "no " : "", "earlier gradients to add to\n"),
+        "make the same calls, and use the same results in every rank's loss, if need be times 0");
 }
 
 Compiled compileTogether(const runtime::Store &store, int leader, StepKind kind,

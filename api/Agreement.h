@@ -4,6 +4,7 @@
 #pragma once
 
 #include "api/Compiler.h"
+#include "runtime/UpdateControl.h"
 
 namespace memopt::api {
 
@@ -12,6 +13,13 @@ void together(Ranks *ranks, const char *topic, llvm::function_ref<void()> work);
 
 /// Throws `Failure` unless all ranks have the same tensors, first values and options of training.
 void requireSameModel(const runtime::Store &store, const Compiler &planner, const Options &options);
+
+/// The same for the settings of the coming update. Does nothing without ranks.
+void requireSameSettings(const runtime::Store &store, const runtime::UpdateControl &control,
+                         const char *topic);
+
+/// The same for a backward pass, which starts from the results `seeded` of the model's call `number`.
+void requireSameBackward(Ranks *ranks, int64_t number, const frontend::Places &seeded, bool isFirstBatch);
 
 /// Calls `compile` first on `leader`, and then on the others with the order of the leader's collectives.
 /// `afresh` is set if it must not reuse an earlier plan.

@@ -1,5 +1,6 @@
 #include "api/Loop.h"
 
+#include "api/Agreement.h"
 #include "api/Guard.h"
 #include "api/LoopNode.h"
 #include "api/Session.h"
@@ -12,7 +13,6 @@
 #include <set>
 
 namespace memopt::api {
-namespace {
 
 /// What a forward pass starts from, besides the store.
 struct Surroundings {
@@ -36,6 +36,8 @@ struct Surroundings {
   c10::IValue attributes;
   at::Tensor onHost, onDevice;
 };
+
+namespace {
 
 std::vector<int64_t> versionsOf(const Inputs &inputs) {
   std::vector<int64_t> versions;
@@ -61,7 +63,7 @@ struct Loop::Call {
   Inputs inputs;
   std::vector<int64_t> versions;
   Surroundings surroundings;
-  int64_t generation;
+  int64_t generation, number = 0;
   runtime::SavedBuffers before;       ///< What has been written to since the call began, as it was then.
   bool overtaken = false;             ///< Another run has written some of that.
   std::unique_ptr<ForwardPass> pass;  ///< Null once its backward pass has begun.
@@ -118,6 +120,7 @@ c10::IValue Loop::forward(const Inputs &inputs) {
   refuseUnfinishedStep();
   model.prepareForLoop();
   const auto call = std::make_shared<Call>(inputs, model);
+  call->number = ++calls;
   open.push_back(call);
   running = call.get();
   const auto leave = llvm::make_scope_exit([this] { running = nullptr; });
@@ -178,6 +181,7 @@ std::vector<at::Tensor> Loop::backward(Call &call, std::vector<at::Tensor> gradi
       seeded.push_back(index);
     }
   }
+  requireSameBackward(model.settings().ranks.get(), call.number, seeded, control.isFirstBatch());
   const std::vector<at::Tensor> inputs = runtime::tensorsIn(call.inputs);
   std::vector<at::Tensor> ofInputs(inputs.size());
   if (seeded.empty())
@@ -228,6 +232,7 @@ StepResult Loop::update() {
     throw staleGradients("another update was asked for");
   if (!hasGradients())
     return {.finished = false, .lossScale = model.updateControl().lossScale()};
+  requireSameSettings(model.busyStore(), model.updateControl(), "updating the weights");
   const StepResult result = model.finishUpdate(model.runner().update());
   applied = true;
   return result;

@@ -35,6 +35,7 @@ private:
 
   Model::Impl &model;
   std::vector<std::weak_ptr<Call>> open;
+  int64_t calls = 0;
   Call *running = nullptr; ///< The call whose forward pass is under way.
   bool sums = false;       ///< The batches that the update has so far are this loop's, not `step`'s.
   bool applied = false;    ///< There has been an update since `zeroGrad`.

@@ -106,6 +106,8 @@ StepResult Model::Impl::step(const Inputs &inputs) {
                   "call forward, or optimize it without `infer`");
   ownLoop->yieldToStep();
   const bool last = control->isLastBatch();
+  if (last)
+    api::requireSameSettings(store, *control, "starting a training step");
   api::BatchResult batch;
   withEngine(inputs, Purpose::Train, [&] { batch = engine->train(inputs); });
   control->finishBatch();

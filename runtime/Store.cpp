@@ -219,7 +219,7 @@ void Store::access(Role role, const std::string &name, bool writes, UseData use)
   if (role != Role::ModuleBuffer)
     return accessWholeChunk(*group, chunks, name, writes, own, use);
   own(name, true, [&](std::byte *data) {
-    takeFromRank0(*group, data, entries.at({role, name}).buffer.size);
+    takeFromRank0(*group, name, data, entries.at({role, name}).buffer.size);
     use(data);
   });
 }

@@ -40,12 +40,14 @@ public:
   void setClip(double value) { clip = value; }
   bool usesMomentum() const;
   bool clips() const { return clip > 0; }
+  double clipNorm() const { return clip; }
 
   /// Only before the first update.
   void tune(int32_t parameter, Tuning tuning);
 
   /// The rule of a parameter's coming update.
   Rule &ruleOf(int32_t parameter) { return rules.at(parameter); }
+  const Rule &ruleOf(int32_t parameter) const { return rules.at(parameter); }
 
   /// The places, among the model's tensors, of parameters that could be trained but get no gradient.
   std::vector<size_t> leftOut;

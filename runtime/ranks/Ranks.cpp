@@ -5,6 +5,7 @@
 #include "runtime/ranks/RollCall.h"
 #include "support/Failure.h"
 
+#include <llvm/ADT/StringExtras.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include <cstring>
@@ -15,12 +16,20 @@ namespace {
 /// Without a backend for the host, its data passes through this much device memory outside the budget.
 constexpr int64_t kStagingBytes = 4 << 20;
 
+constexpr const char *kSameCalls = "make the same calls on every rank, in the same order";
+
 /// Every exchange starts with one size, so that ranks which disagree on the topic can still tell each other.
 struct Envelope {
   std::array<char, 56> topic;
   int64_t length;
   std::array<char, 192> shortMessage;
 };
+
+/// What arrives in place of an envelope may be the data of the user's own collective.
+std::string topicOf(const Envelope &envelope) {
+  const std::string topic(envelope.topic.begin(), std::ranges::find(envelope.topic, '\0'));
+  return !topic.empty() && std::ranges::all_of(topic, llvm::isPrint) ? topic : "in another collective";
+}
 
 void sum(c10d::Backend &backend, const at::Tensor &tensor) {
   std::vector<at::Tensor> tensors{tensor};
@@ -73,9 +82,18 @@ void Ranks::check() {
                 "look at that rank's output, then start all ranks again from the last checkpoint");
 }
 
-void Ranks::merge(std::byte *data, Bytes size) {
+void Ranks::merge(const std::string &name, std::byte *data, Bytes size) {
   if (simulated)
     throw Failure("simulated ranks can plan a model, but not run it or gather its state");
+  const std::vector<std::string> parts = exchange("gathering the model's state", c10::str(name, size.count));
+  if (const auto odd = std::ranges::adjacent_find(parts, std::not_equal_to()); odd != parts.end())
+    throw Failure(
+        c10::str("rank ", odd - parts.begin() + 1, " gathers another part of the state than rank 0"),
+        kSameCalls);
+  sumBytes(data, size);
+}
+
+void Ranks::sumBytes(std::byte *data, Bytes size) {
   attempt([&] {
     const at::Tensor bytes = at::from_blob(data, {size.count}, at::kByte);
     if (onHost)
@@ -97,20 +115,20 @@ std::vector<std::string> Ranks::exchange(llvm::StringRef topic, const std::strin
   std::ranges::copy(topic.take_front(own.topic.size() - 1), own.topic.begin());
   own.length = std::ssize(message);
   message.copy(own.shortMessage.data(), own.shortMessage.size());
-  merge(reinterpret_cast<std::byte *>(envelopes.data()), Bytes{sizeof(Envelope)} * count);
+  sumBytes(reinterpret_cast<std::byte *>(envelopes.data()), Bytes{sizeof(Envelope)} * count);
 
   std::vector<int64_t> starts{0};
   for (const Envelope &envelope : envelopes) {
     if (envelope.topic != envelopes.front().topic)
-      throw Failure(c10::str("rank ", starts.size() - 1, " is ", envelope.topic.data(), " while rank 0 is ",
-                             envelopes.front().topic.data()),
-                    "make the same calls on every rank, in the same order");
+      throw Failure(c10::str("rank ", starts.size() - 1, " is ", topicOf(envelope), " while rank 0 is ",
+                             topicOf(envelopes.front())),
+                    kSameCalls);
     starts.push_back(starts.back() + (envelope.length > std::ssize(own.shortMessage) ? envelope.length : 0));
   }
   std::string longMessages(starts.back(), '\0');
   message.copy(longMessages.data() + starts[index], starts[index + 1] - starts[index]);
   if (!longMessages.empty())
-    merge(reinterpret_cast<std::byte *>(longMessages.data()), Bytes{starts.back()});
+    sumBytes(reinterpret_cast<std::byte *>(longMessages.data()), Bytes{starts.back()});
   std::vector<std::string> messages;
   for (int other = 0; other < count; ++other)
     messages.emplace_back(starts[other + 1] > starts[other] ? longMessages.data() + starts[other]
@@ -144,7 +162,9 @@ void Ranks::allGather(const at::Tensor &shard, const at::Tensor &whole) {
 
 void Ranks::reduceScatter(const at::Tensor &whole, const at::Tensor &share) {
   attempt([&] {
-    if (whole.is_cpu() || share.numel() * count != whole.numel())
+    // A rank that keeps the whole sum needs an all-reduce. So does the only rank, whose reduce-scatter
+    // LibTorch would not pass on to NCCL.
+    if (whole.is_cpu() || share.numel() == whole.numel())
       return sum(whole.is_cpu() ? *onHost : *onGpu, whole);
     at::Tensor from = whole, to = share;
     c10d::ReduceScatterOptions options;

@@ -37,8 +37,9 @@ public:
 
   // These work on host memory, and block.
 
-  /// Each byte becomes the one that some rank has there. All the other ranks must have 0.
-  void merge(std::byte *data, Bytes size);
+  /// Each byte of the state called `name` becomes the one that some rank has there. All the others must have
+  /// 0.
+  void merge(const std::string &name, std::byte *data, Bytes size);
 
   /// Every rank's `message`. `topic` says what this rank is doing, in case another is doing something else.
   std::vector<std::string> exchange(llvm::StringRef topic, const std::string &message);
@@ -53,6 +54,8 @@ public:
   void check();
 
 private:
+  /// Gloo ends the process if the sizes differ, so all ranks must know that they agree on `size`.
+  void sumBytes(std::byte *data, Bytes size);
   void attempt(const std::function<void()> &collective);
 
   int index, count;

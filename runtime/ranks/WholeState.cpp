@@ -42,8 +42,8 @@ Overlaps overlapsOfState(const Chunk &own, const Chunk &whole, int32_t slice) {
   return overlaps;
 }
 
-void access(Ranks &ranks, const Overlaps &overlaps, Bytes size, bool contributes, bool writes, AccessOwn own,
-            UseData use) {
+void access(Ranks &ranks, const std::string &name, const Overlaps &overlaps, Bytes size, bool contributes,
+            bool writes, AccessOwn own, UseData use) {
   std::vector<std::byte> whole(roundUp(size.count, 8));
   const auto copy = [&](bool back) {
     for (const auto &entry : overlaps)
@@ -57,7 +57,7 @@ void access(Ranks &ranks, const Overlaps &overlaps, Bytes size, bool contributes
   if (contributes)
     copy(false);
   if (!whole.empty())
-    ranks.merge(whole.data(), {std::ssize(whole)});
+    ranks.merge(name, whole.data(), {std::ssize(whole)});
   use(whole.data());
   if (writes)
     copy(true);
@@ -73,22 +73,22 @@ void accessWholeChunk(Ranks &ranks, const passes::ChunkLayout &layout, const std
   const bool contributes = !shard.replicated || layout.rank == 0;
   if (name == whole->name) {
     const Overlap overlap{{}, shard.replicated ? Bytes{} : shard.size * layout.rank, shard.size};
-    return access(ranks, {{name, {overlap}}}, shard.size * (shard.replicated ? 1 : layout.ranks), contributes,
-                  writes, own, use);
+    return access(ranks, name, {{name, {overlap}}}, shard.size * (shard.replicated ? 1 : layout.ranks),
+                  contributes, writes, own, use);
   }
   int32_t slice = 0;
   while (whole->sliceName(slice) != name)
     ++slice;
-  access(ranks, overlapsOfState(shard, *whole, slice), whole->slices.at(slice), contributes, writes, own,
-         use);
+  access(ranks, name, overlapsOfState(shard, *whole, slice), whole->slices.at(slice), contributes, writes,
+         own, use);
 }
 
-void takeFromRank0(Ranks &ranks, std::byte *data, Bytes size) {
+void takeFromRank0(Ranks &ranks, const std::string &name, std::byte *data, Bytes size) {
   if (size == Bytes{})
     return;
   if (ranks.rank() != 0)
     std::memset(data, 0, size.count);
-  ranks.merge(data, size);
+  ranks.merge(name, data, size);
 }
 
 } // namespace memopt::runtime

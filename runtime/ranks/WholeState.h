@@ -20,6 +20,6 @@ void accessWholeChunk(Ranks &ranks, const passes::ChunkLayout &layout, const std
                       AccessOwn own, UseData use);
 
 /// Gives every rank the data of rank 0.
-void takeFromRank0(Ranks &ranks, std::byte *data, Bytes size);
+void takeFromRank0(Ranks &ranks, const std::string &name, std::byte *data, Bytes size);
 
 } // namespace memopt::runtime

@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import time
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,6 +31,7 @@ from test_traits import SETTINGS, export, require_same_as_eager
 from tool import AMPLE, FAILED, MEM_OPT, TOO_SMALL, USAGE, Run, mem_opt, on_cpu
 
 CPU = Settings("cpu")
+NCCL_TYPES = {0: torch.int8, 1: torch.uint8, 7: torch.float32, 8: torch.float64, 9: torch.bfloat16}
 MODELS = [
     "hanging_param",
     "repeated_computed_layers",
@@ -168,8 +171,17 @@ def test_static_fractions_are_obeyed():
     assert plan["gathered_bytes"] / plan["parameter_bytes"] == pytest.approx(1.5, abs=0.1)
     assert plan["state_resident_bytes"] / state_bytes(plan) == pytest.approx(0.25, abs=0.05)
     assert plan["categories"]["parameters"] == pytest.approx(plan["parameter_bytes"] / 2, rel=0.01)
-    planned(model, 2, "--offload-optim-frac", 0, budget=plan["min_budget_bytes"]).refused(FAILED)
+    planned(model, 2, "--offload-optim-frac", 0, budget=plan["min_budget_bytes"]).refused(TOO_SMALL)
     planned(model, 2, "--offload-optim-frac", 2).refused(USAGE)
+
+
+def test_a_budget_too_small_for_the_fractions_is_refused_with_one_that_works():
+    model, flags = case("gpt2_plain"), ["--offload-param-frac", 0, "--offload-optim-frac", 0]
+    free = on_cpu("optimize", model, AMPLE).succeeded().json
+    run = on_cpu("optimize", model, free["min_budget_bytes"], *flags)
+    assert "--offload-optim-frac" in run.refused(TOO_SMALL)
+    assert run.json["min_budget_bytes"] < free["resident_bytes"]
+    on_cpu("optimize", model, run.json["min_budget_bytes"], *flags).succeeded()
 
 
 def test_a_checkpoint_resumes_at_other_world_sizes(tmp_path):
@@ -304,6 +316,13 @@ def test_ranks_that_disagree_all_say_so(difference, tmp_path):
         assert "rank 1 " in ended(process).refused(FAILED)
 
 
+def test_ranks_with_different_schedules_say_so():
+    shared = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    model = case("hanging_param")
+    for process in [start(model, "--warmup", 1 + rank, RANK=rank, **shared) for rank in range(2)]:
+        assert "learning rate" in ended(process).refused(FAILED)
+
+
 def test_a_bad_row_ends_all_ranks_and_names_its_own(tmp_path):
     def spoil(index, batch):
         batch[0][-1, 0] += 10**6 * (index == 2)
@@ -337,6 +356,14 @@ def test_one_rank_issues_its_collectives_to_nccl(name, amp, tmp_path, monkeypatc
     log = tmp_path / "nccl.log"
     for variable, value in {"": "INFO", "_SUBSYS": "COLL", "_FILE": log}.items():
         monkeypatch.setenv(f"NCCL_DEBUG{variable}", str(value))
-    trains_as_eager(case(name), Settings("cuda", amp, clip=0.5), "--world-size", 1, "--shard-param-frac", 0.5)
-    # At one rank every sum is a reduce-scatter, which LibTorch's backend turns into a copy.
-    assert "AllGather" in log.read_text()
+    settings = Settings("cuda", amp, clip=0.5)
+    plan = trains_as_eager(case(name), settings, "--world-size", 1, "--shard-param-frac", 0.5).run.json
+
+    issued = Counter()
+    for kind, count, datatype in re.findall(r"(\w+): opCount .* count (\d+) datatype (\d+)", log.read_text()):
+        dtype = NCCL_TYPES[int(datatype)]
+        issued[kind, dtype] += int(count) * dtype.itemsize
+    gathered = sum(size for (kind, _), size in issued.items() if kind == "AllGather")
+    assert gathered == settings.steps * plan["gathered_bytes"] > 0, issued
+    assert issued["AllReduce", torch.float32] == settings.steps * plan["reduced_bytes"] > 0, issued
+    assert issued["AllReduce", torch.float64] == settings.steps * 8, issued  # the gradient norm

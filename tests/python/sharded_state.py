@@ -3,6 +3,7 @@
 import copy
 import sys
 
+import pytest
 import torch
 import torch._dynamo  # Optimizers import it, which takes seconds.
 import torch.distributed as dist
@@ -101,13 +102,47 @@ def check_written_weights():
         assert_close(model(torch.arange(count)), saved(torch.arange(count)))
 
 
+class TwoHeads(nn.Linear):
+    def __init__(self, width):
+        super().__init__(width, 4)
+        self.shift = nn.Buffer(torch.ones(4))
+
+    def forward(self, x):
+        y = super().forward(x) + self.shift
+        return y.sum(), y.square().sum()
+
+
 def check_disagreement():
-    try:
-        optimize(mlp(), batches()[0], loss_scale_growth_interval=1 + dist.get_rank())
-    except memopt.Error as error:
-        assert "rank 1 disagrees" in str(error)
-    else:
-        raise AssertionError("ranks with different options were accepted")
+    """Rank 1 strays, and all ranks are told so before any data passes between them."""
+    strays, (x,) = dist.get_rank() == 1, batches()[0]
+    with pytest.raises(memopt.Error, match="rank 1 disagrees"):
+        optimize(mlp(), (x,), loss_scale_growth_interval=1 + strays)
+    slips = {
+        "reads the state": "rank 1 is gathering the model's state while rank 0 is training",
+        "reads the moments": "rank 1 gathers another part",
+        "skips backward": "rank 1 is training on a batch while rank 0 is running backward",
+        "skips the update": "rank 1 is training on a batch while rank 0 is updating",
+        "uses another result": r"(?s)rank 1 disagrees.*results \[1\]",
+        "has another rate": r"(?s)rank 1 disagrees.*learning rate 0.5",
+        "clips": r"(?s)rank 1 disagrees.*clipping at 2",
+    }
+    for slip, message in slips.items():
+        own = slip if strays else None
+        seed()
+        model = optimize(TwoHeads(x.size(1)), (x,))
+        optimizer = adamw(model, lr=0.5 if own == "has another rate" else 0.1, clip=1 + (own == "clips"))
+        with pytest.raises(RuntimeError, match=message):
+            for _ in range(2):
+                loss = model(x)[own == "uses another result"]
+                if own != "skips backward":
+                    loss.backward()
+                if own != "skips the update":
+                    optimizer.step()
+                optimizer.zero_grad()
+                if own == "reads the moments":
+                    optimizer.state_dict()
+                elif own == "reads the state" or slip == "reads the moments":
+                    model.state_dict()
 
 
 def run_rank(rank, count, folder):

@@ -1,0 +1,1 @@
+memopt_test(rank_tests memopt)
