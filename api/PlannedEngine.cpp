@@ -1,6 +1,7 @@
 #include "api/PlannedEngine.h"
 
 #include "api/OutsideMemory.h"
+#include "api/PlannedMemory.h"
 #include "frontend/Overlap.h"
 #include "passes/Timeline.h"
 #include "runtime/Tensors.h"
@@ -37,28 +38,6 @@ void writeIfPresent(runtime::Executor &executor, llvm::StringRef name, llvm::Arr
     if (!std::exchange(awaited, true))
       executor.awaitFetches(name);
     std::memcpy(home, bytes, size);
-  }
-}
-
-const char *categoryOf(ir::Role role) {
-  switch (role) {
-  case ir::Role::Parameter:
-    return "parameters";
-  case ir::Role::Gradient:
-    return "gradients";
-  case ir::Role::OptimizerState:
-    return "optimizer_state";
-  case ir::Role::Activation:
-    return "activations";
-  case ir::Role::ModuleBuffer:
-  case ir::Role::Constant:
-    return "buffers";
-  case ir::Role::Input:
-    return "inputs";
-  case ir::Role::Output:
-    return "outputs";
-  default:
-    return "temporaries";
   }
 }
 

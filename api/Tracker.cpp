@@ -355,7 +355,7 @@ MemoryTracker::Snapshots MemoryTracker::current() const {
 
 MemoryTracker::Snapshots MemoryTracker::peak() const { return snapshotsOf(*impl->observer, &Ledger::peak); }
 
-std::map<std::pair<std::string, std::string>, MemoryTracker::Snapshots> MemoryTracker::modulePeaks() const {
+ModulePeaks MemoryTracker::modulePeaks() const {
   const auto lock = impl->lock();
   std::map<Ledger::Place, Snapshots> peaks;
   for (const auto &[device, ledger] : impl->observer->ledgers)

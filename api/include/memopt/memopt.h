@@ -141,6 +141,14 @@ struct StepResult {
   double lossScale = 1;    ///< The scale that this step used.
 };
 
+struct MemorySnapshot {
+  int64_t totalBytes = 0;
+  std::map<std::string, int64_t> categories; ///< They sum to `totalBytes`.
+};
+
+/// The peak during each module and phase ("forward", "backward", "recompute" or "update"), by device.
+using ModulePeaks = std::map<std::pair<std::string, std::string>, std::map<std::string, MemorySnapshot>>;
+
 /// How far training has come, counting what a loaded checkpoint had done.
 struct Position {
   int64_t steps = 0;   ///< Finished updates, skipped ones included.
@@ -269,6 +277,9 @@ public:
   torch::jit::Module staticModule(const Gather &gather = {}) &&;
 
   Report report() const;
+
+  /// What `MemoryTracker::modulePeaks` gives for eager code, read from the plan for the example inputs.
+  ModulePeaks plannedPeaks() const;
 
   /// The plan for the example inputs, as `.mir` text.
   std::string ir() const;

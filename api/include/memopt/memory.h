@@ -9,11 +9,6 @@
 
 namespace memopt {
 
-struct MemorySnapshot {
-  int64_t totalBytes = 0;
-  std::map<std::string, int64_t> categories; ///< They sum to `totalBytes`.
-};
-
 struct TracedOperator {
   std::string name, module;
   std::string phase;          ///< "forward", "backward" or "recompute".
@@ -99,8 +94,7 @@ public:
   Snapshots current() const;
   Snapshots peak() const;
 
-  /// The peak during each module and phase: "forward", "backward", "recompute" or "update".
-  std::map<std::pair<std::string, std::string>, Snapshots> modulePeaks() const;
+  ModulePeaks modulePeaks() const;
 
   /// Starts all peaks again from the present.
   void resetPeaks();
