@@ -15,8 +15,9 @@ std::unique_ptr<frontend::Source> sourceOf(Callable callable) {
     tensors.push_back({{name}, tensor, /*isParameter=*/true, callable.keepPrecision.contains(name)});
   for (const auto &[name, tensor] : callable.buffers)
     tensors.push_back({{name}, tensor, /*isParameter=*/tensor.defined() && tensor.requires_grad()});
-  return frontend::makeCallableSource(std::move(callable.function), tensors,
-                                      {std::move(callable.saveState), std::move(callable.loadState)});
+  return frontend::makeCallableSource(
+      std::move(callable.function), tensors,
+      {std::move(callable.saveState), std::move(callable.loadState), std::move(callable.leave)});
 }
 
 frontend::Interceptor &callersInterceptor() {

@@ -95,7 +95,17 @@ private:
         originals.push_back(leaf.variable_data().set_requires_grad(leaf.requires_grad()));
         become(leaf, standIns[index]);
       }
-      interceptor.intercept([&] { work(source.function, leaves); });
+      const auto leave = [this] {
+        if (source.hooks.leave)
+          source.hooks.leave();
+      };
+      try {
+        interceptor.intercept([&] { work(source.function, leaves); });
+      } catch (...) {
+        leave();
+        throw;
+      }
+      leave();
     }
 
   private:

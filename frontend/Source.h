@@ -78,10 +78,11 @@ std::unique_ptr<Source> makeScriptSource(const torch::jit::Module &module);
 std::unique_ptr<Source> makeCallableSource(std::function<c10::IValue(const runtime::Stack &)> function,
                                            const NamedTensors &tensors);
 
-/// How a callable's state, apart from its tensors, gets into a checkpoint and out. Either may be empty.
+/// For a callable's state, apart from its tensors. Each may be empty.
 struct StateHooks {
-  std::function<std::string()> save;
+  std::function<std::string()> save; ///< For a checkpoint.
   std::function<void(const std::string &)> load;
+  std::function<void()> leave; ///< Ends `Binding::run`.
 };
 
 /// The same, for tensors whose roles are known. Each has one name, so a tied one comes several times.

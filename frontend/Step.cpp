@@ -4,6 +4,7 @@
 #include "support/Failure.h"
 
 #include <ATen/autocast_mode.h>
+#include <ATen/ops/empty.h>
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/ScopeExit.h>
 #include <torch/csrc/autograd/engine.h>
@@ -59,6 +60,26 @@ torch::autograd::edge_list edgesOf(const std::vector<at::Tensor> &tensors) {
     if (requiresGradient(tensors[index]))
       edges[index] = torch::autograd::impl::gradient_edge(tensors[index]);
   return edges;
+}
+
+at::Tensor unusedLeaf() {
+  const runtime::PlainDispatch plain;
+  return at::empty({0}, c10::kFloat).set_requires_grad(true);
+}
+
+/// Whether the backward pass that has reached a leaf is not the one that wants `ours`. `autograd.grad` hands
+/// its results back to the node that called it, but `backward` would leave them in the leaf.
+bool isNestedPass(const torch::autograd::Edge &ours) {
+  const auto &wants = *torch::autograd::get_current_graph_task_exec_info();
+  if (wants.contains(ours.function.get()))
+    return false;
+  // Not the node that forward saw: the leaf gets another whenever its data changes device.
+  const auto found = wants.find(torch::autograd::get_current_node().get());
+  if (found == wants.end() || found->second.needed_)
+    throw Failure(
+        "the model's backward pass calls backward() again, as a checkpoint of one's own does",
+        "call that part plainly, since mem-opt recomputes by itself, or use torch.utils.checkpoint");
+  return true;
 }
 
 } // namespace
@@ -134,6 +155,10 @@ std::vector<at::Tensor> BackwardPass::run(Interceptor &interceptor, const std::v
   }
   llvm::copy_if(edges->inputs, std::back_inserter(wanted), std::mem_fn(&torch::autograd::Edge::is_valid));
 
+  // A node may start a backward pass of its own, which reaches the same hooks. Only ours wants this leaf.
+  const at::Tensor marker = unusedLeaf();
+  const torch::autograd::Edge ours = torch::autograd::impl::gradient_edge(marker);
+
   std::vector<std::pair<at::Tensor, unsigned>> hooks;
   const auto unhook = llvm::make_scope_exit([&] {
     for (const auto &[leaf, position] : hooks)
@@ -144,8 +169,8 @@ std::vector<at::Tensor> BackwardPass::run(Interceptor &interceptor, const std::v
     if (!edges->leaves[index].is_valid() || leaf.numel() == 0 || std::ranges::binary_search(leftOut, index))
       continue;
     wanted.push_back(edges->leaves[index]);
-    hooks.emplace_back(leaf, leaf.register_hook([&leaf, index, collect](const at::Tensor &gradient) {
-      if (!gradient.defined())
+    hooks.emplace_back(leaf, leaf.register_hook([&, index](const at::Tensor &gradient) {
+      if (!gradient.defined() || isNestedPass(ours))
         return gradient;
       collect(index, gradient.layout() == c10::kStrided && sameOrder(leaf, gradient)
                          ? gradient
@@ -157,6 +182,7 @@ std::vector<at::Tensor> BackwardPass::run(Interceptor &interceptor, const std::v
   std::vector<at::Tensor> ofInputs(edges->inputs.size());
   if (roots.empty() || wanted.empty())
     return ofInputs;
+  wanted.push_back(ours);
   const std::vector<at::Tensor> found = torch::autograd::Engine::get_default_engine().execute(
       roots, seeds, /*keep_graph=*/false, /*create_graph=*/false, /*accumulate_grad=*/false, wanted);
   auto next = found.begin();

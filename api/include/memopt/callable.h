@@ -17,6 +17,9 @@ struct Callable {
   /// Whatever else a checkpoint must hold. If `loadState` throws, the checkpoint is refused.
   std::function<std::string()> saveState;
   std::function<void(const std::string &)> loadState;
+
+  /// Follows each call of `function`, after any backward pass that is captured with it, also on a failure.
+  std::function<void()> leave;
 };
 
 MEMOPT_API Model optimize(Callable callable, const Inputs &example, const Options &options = {});
