@@ -68,14 +68,20 @@ py::object toPython(c10::IValue result) {
 }
 
 Callable makeCallable(py::object forward, NamedTensors parameters, NamedTensors buffers,
-                      std::set<std::string> keepPrecision, py::object save, py::object load) {
+                      std::set<std::string> keepPrecision, py::object save, py::object load,
+                      py::object leave) {
   return {callback(std::move(forward), runForward),
           std::move(parameters),
           std::move(buffers),
           std::move(keepPrecision),
           callback(std::move(save), [](const py::object &call) { return call().cast<std::string>(); }),
           callback(std::move(load),
-                   [](const py::object &call, const std::string &bytes) { call(py::bytes(bytes)); })};
+                   [](const py::object &call, const std::string &bytes) { call(py::bytes(bytes)); }),
+          callback(std::move(leave), [](const py::object &call) {
+            // A backward pass that failed leaves its Python error set, though its text is already on the way.
+            PyErr_Clear();
+            call();
+          })};
 }
 
 /// Keeps `Inputs` from being converted to a list.
@@ -246,6 +252,7 @@ void bindModel(py::module_ &module) {
       .def("save_checkpoint", &Model::saveCheckpoint, Unlocked())
       .def("load_checkpoint", &Model::loadCheckpoint, Unlocked())
       .def("report", [](const Model &model) { return describe(unlocked([&] { return model.report(); })); })
+      .def("planned_peaks", &Model::plannedPeaks, Unlocked())
       .def("html_report", &Model::htmlReport, Unlocked())
       .def("ir", &Model::ir, Unlocked())
       .def("trace_next_step", &Model::traceNextStep, Unlocked())

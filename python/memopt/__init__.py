@@ -16,9 +16,9 @@ from memopt._built import VERSION as __version__  # noqa: E402
 from memopt._errors import BudgetError, Error  # noqa: E402
 from memopt._module import OptimizedModule, optimize  # noqa: E402
 from memopt._options import Options  # noqa: E402
-from memopt._report import Report  # noqa: E402
+from memopt._report import MemorySnapshot, Report  # noqa: E402
 from memopt._tracer import MemoryTrace, MemoryTracer, TracedOperator  # noqa: E402
-from memopt._tracker import MemorySnapshot, MemoryTracker  # noqa: E402
+from memopt._tracker import MemoryTracker  # noqa: E402
 
 __all__ = [
     "AdamW",

@@ -97,13 +97,15 @@ class EagerSource:
         self._need_precision: set[int] = set()
         self._is_starting = self._warned = False
         self._thread_in_forward: int | None = None
+        # Python code in a captured backward pass must find the module as forward left it.
+        self._in_call = contextlib.ExitStack()
 
     def start(
         self, entry: Callable[[_C.Callable, _C.Batch, _C.Options], Made], args: Any, kwargs: dict[str, Any]
     ) -> Made:
         """Hands the module and an example to `optimize` or `trace_memory`."""
         call = self._prepare(args, kwargs)
-        hooks = weakly(self.attributes.save), weakly(self.attributes.read)
+        hooks = weakly(self.attributes.save), weakly(self.attributes.read), self._in_call.close
         self._is_starting = True
         try:
             while True:
@@ -214,14 +216,15 @@ class EagerSource:
 
         leaves = [self._leaves[stored.key] for stored in self._stored]
         before = list(map(mark_of, tensors))
-        with call.inputs.restored(replace) as inputs, call.state.restored(replace) as state:
-            args, kwargs = inputs[0]
-            result, draws = self._call_module(call, args, kwargs)
-            written = {i: now.detach() for i, now in enumerate(tensors) if mark_of(now) != before[i]}
-            changes = call.inputs.changes(inputs), call.state.changes(state), written, draws
-            known = [given.get(id(value), value) for value in call.inputs.objects + call.state.objects]
-            drops = torch.is_grad_enabled() and self.root.training and not kwargs.get("use_cache")
-            outcome = Outcome(result, changes, known + leaves, drop_caches=drops)
+        inputs = self._in_call.enter_context(call.inputs.restored(replace))
+        state = self._in_call.enter_context(call.state.restored(replace))
+        args, kwargs = inputs[0]
+        result, draws = self._call_module(call, args, kwargs)
+        written = {i: now.detach() for i, now in enumerate(tensors) if mark_of(now) != before[i]}
+        changes = call.inputs.changes(inputs), call.state.changes(state), written, draws
+        known = [given.get(id(value), value) for value in call.inputs.objects + call.state.objects]
+        drops = torch.is_grad_enabled() and self.root.training and not kwargs.get("use_cache")
+        outcome = Outcome(result, changes, known + leaves, drop_caches=drops)
         outputs = outcome.take_tensors()
         refuse_lost_gradients(
             outputs[: outcome.result_count], {*leaves, *tensors[: len(call.inputs.tensors)]}, dead_ends

@@ -12,7 +12,7 @@ from memopt import _C, _exported
 from memopt._eager import EagerSource, weakly
 from memopt._errors import Error
 from memopt._options import Options, Settings, as_arguments
-from memopt._report import Report
+from memopt._report import Report, Snapshots, convert
 from memopt._script import ScriptSource
 from memopt._snapshot import NAMESPACES
 
@@ -77,6 +77,10 @@ class OptimizedModule(nn.Module):
             raise AttributeError(name)
         found = getattr(self._source.root, name)
         return functools.partial(self._save_plainly, name) if name in SAVERS else found
+
+    def __getitem__(self, index: Any) -> Any:
+        """For an `nn.Sequential` and its like."""
+        return self._source.root[index]  # type: ignore[index]
 
     def _save_plainly(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_sharded:
@@ -148,6 +152,10 @@ class OptimizedModule(nn.Module):
 
     def report(self) -> Report:
         return Report(**self._model.report())
+
+    def planned_peaks(self) -> dict[tuple[str, str], Snapshots]:
+        """What `MemoryTracker.module_peaks` gives for eager code, read from the plan for the example."""
+        return {place: convert(snapshots) for place, snapshots in self._model.planned_peaks().items()}
 
     def html_report(self, title: str = "model") -> str:
         """One self-contained page that explains the plan. Solves it again at several budgets."""

@@ -1,5 +1,20 @@
 from dataclasses import dataclass
 
+from memopt import _C
+
+
+@dataclass(frozen=True)
+class MemorySnapshot:
+    total_bytes: int
+    categories: dict[str, int]  # They sum to `total_bytes`.
+
+
+Snapshots = dict[str, MemorySnapshot]  # By device: "cpu", "cuda:0".
+
+
+def convert(snapshots: dict[str, _C.MemorySnapshot]) -> Snapshots:
+    return {device: MemorySnapshot(one.total_bytes, one.categories) for device, one in snapshots.items()}
+
 
 @dataclass(frozen=True)
 class Report:

@@ -109,6 +109,11 @@ class StoredTensor(Tensor):
         stored._refuse_use()
 
     def _refuse_use(self, *_: object, **__: object) -> NoReturn:
+        if torch._C._current_graph_task_id() >= 0:
+            raise Error(
+                f"code in backward reaches {self.key} through the module, which only works in a plan\n"
+                "hint: fetch it in forward, and keep it in a local variable or with save_for_backward"
+            )
         raise Error(
             f"the values of {self.key} are inside mem-opt, where only the whole model can use them\n"
             "hint: read them with the model's state_dict() or static_module(), and set them with copy_()"

@@ -10,7 +10,7 @@ from memopt import _C
 from memopt._errors import Error
 from memopt._module import Source, make_source
 from memopt._options import Options, Settings
-from memopt._tracker import MemorySnapshot
+from memopt._report import MemorySnapshot
 
 
 class TracedOperator(NamedTuple):

@@ -1,7 +1,6 @@
 """What the code in a `with` block holds, by category, module and phase."""
 
 import contextlib
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
@@ -12,19 +11,7 @@ from torch.utils._pytree import tree_leaves
 from memopt import _C
 from memopt._errors import Error
 from memopt._module import OptimizedModule
-
-
-@dataclass(frozen=True)
-class MemorySnapshot:
-    total_bytes: int
-    categories: dict[str, int]  # They sum to `total_bytes`.
-
-
-Snapshots = dict[str, MemorySnapshot]  # By device: "cpu", "cuda:0".
-
-
-def convert(snapshots: dict[str, _C.MemorySnapshot]) -> Snapshots:
-    return {device: MemorySnapshot(one.total_bytes, one.categories) for device, one in snapshots.items()}
+from memopt._report import Snapshots, convert
 
 
 class MemoryTracker:

@@ -4,6 +4,8 @@ from twins import AMPLE, batches, mean_square, mlp, optimize, train
 
 import memopt
 
+PASSES = "forward", "backward"
+
 
 def test_the_tracker_sorts_an_eager_step_into_categories(device):
     module, (x,) = mlp(width=128).to(device), batches(width=128)[0]
@@ -27,6 +29,23 @@ def test_the_tracker_counts_an_optimized_modules_arena(device):
             pass
         train(model, batches(), device)
     assert tracker.peak()[str(model.device)].total_bytes >= model.report().arena_bytes
+
+
+def test_a_plan_gives_the_trackers_breakdown_without_running(device):
+    module, (x,) = mlp(width=128).to(device), batches(rows=256, width=128)[0]
+    model = optimize(module, (x,), device, exact=True)
+    with memopt.MemoryTracker(module) as tracker:
+        mean_square(module(x.to(device))).backward()
+
+    peaks = {place: snapshots[str(model.device)] for place, snapshots in model.planned_peaks().items()}
+    layers = {(f"{block}.{layer}", phase) for block in "012" for layer in "01" for phase in PASSES}
+    assert layers <= peaks.keys() & tracker.module_peaks().keys()
+    assert "update" in {phase for _, phase in peaks}
+    assert all(sum(peak.categories.values()) == peak.total_bytes for peak in peaks.values())
+    assert max(peak.total_bytes for peak in peaks.values()) == model.report().live_peak_bytes
+    # Each block keeps one result for backward.
+    first, second = (peaks[f"{block}.1", "forward"].categories["activations"] for block in "01")
+    assert second - first == x.nbytes
 
 
 def test_the_tracer_shows_what_a_batch_costs(device):
