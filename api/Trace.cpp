@@ -2,6 +2,7 @@
 
 #include "api/PagedEngine.h"
 #include "api/Settings.h"
+#include "ir/Text.h"
 #include "passes/Lifetimes.h"
 #include "runtime/Tensors.h"
 #include "support/Failure.h"
@@ -70,7 +71,7 @@ private:
   Holding fullest;
 };
 
-const char *nameOf(ir::Phase phase) { return phase == ir::Phase::Forward ? "forward" : "backward"; }
+const char *phaseName(ir::Phase phase) { return phase == ir::Phase::Forward ? "forward" : "backward"; }
 
 /// Follows a paged step. A page counts for as long as the model holds it, wherever the pager has put it.
 class StepWatcher {
@@ -104,7 +105,7 @@ public:
     holding.inputs = call.statistics.live - holding.total();
     const Bytes workspace = std::max(call.statistics.lastKernel - results, Bytes{});
     holding.temporaries += workspace;
-    builder.add({call.op, call.module, nameOf(call.phase), 0, workspace.count}, holding);
+    builder.add({call.op, call.module, phaseName(call.phase), 0, workspace.count}, holding);
   }
 
   void listParameters() {
@@ -170,9 +171,31 @@ void readPlan(TraceBuilder &builder, const ir::Graph &plan) {
     for (const ir::Operand &operand : node.operands)
       if (operand.access == ir::Access::Workspace)
         workspace += aligned(plan.buffers[operand.buffer].size);
-    builder.add({node.op, node.module, node.replays ? "recompute" : nameOf(node.phase), 0, workspace.count},
-                holding);
+    builder.add({node.op, node.module, ir::shownPhaseOf(node), 0, workspace.count}, holding);
   }
+}
+
+/// Each chunk holds one format, so the layout alone does not give the order of first use.
+void listParameters(TraceBuilder &builder, const ir::Graph &logical, const passes::ChunkLayout &layout) {
+  std::set<const passes::ChunkMember *> listed;
+  const auto list = [&](const passes::ChunkMember &member) {
+    if (listed.insert(&member).second)
+      builder.addParameter(member.name);
+  };
+  for (const ir::Node &node : logical.nodes) {
+    for (const ir::Operand &operand : node.operands) {
+      const ir::Buffer &buffer = logical.buffers[operand.buffer];
+      if (buffer.role != Role::Parameter || node.op.starts_with("memopt."))
+        continue;
+      const Bytes start{operand.offset * ir::elementSize(operand.dtype)};
+      for (const passes::ChunkMember &member :
+           std::ranges::find(layout.chunks, buffer.name, &passes::Chunk::name)->members)
+        if (member.offset <= start && start < member.offset + member.size)
+          list(member);
+    }
+  }
+  for (const passes::Chunk &chunk : layout.chunks)
+    std::ranges::for_each(chunk.members, list);
 }
 
 } // namespace
@@ -191,15 +214,14 @@ MemoryTrace trace(std::unique_ptr<frontend::Source> source, const Inputs &exampl
     rehearse(builder, store, options, planner, example);
   } else {
     try {
-      readPlan(builder, planner.compile(example, kindOf(Purpose::Train, options)).planned);
+      const Compiled compiled = planner.compile(example, kindOf(Purpose::Train, options));
+      readPlan(builder, compiled.planned);
+      listParameters(builder, compiled.captured.graph, store.layout());
     } catch (const NotReplayable &obstacle) {
       throw Failure("recomputation is traced from a plan, and there is none because " +
                         llvm::StringRef(obstacle.what()).split('\n').first.str(),
                     "leave out --recompute always");
     }
-    for (const passes::Chunk &chunk : store.layout().chunks)
-      for (const passes::ChunkMember &member : chunk.members)
-        builder.addParameter(member.name);
   }
   MemoryTrace result = std::move(builder).finish(planner, store.layout(), options.accumulate > 1);
   result.device = options.device == Backend::Cuda ? "cuda" : "cpu";

@@ -73,7 +73,9 @@ def test_the_step_need_not_fit_the_device(trace, device):
     assert tight == ample
 
 
-@pytest.mark.parametrize("flags", [("--amp", "bf16"), ("--recompute", "always")])
+@pytest.mark.parametrize(
+    "flags", [("--amp", "bf16"), ("--recompute", "always"), ("--amp", "bf16", "--recompute", "always")]
+)
 def test_autocast_and_recomputation_hold_less(trace, plain, flags):
     result = trace("--device", "cpu", *flags).succeeded().json
     assert max(result["non_model_bytes"]) < 0.8 * max(plain["non_model_bytes"])
