@@ -155,6 +155,10 @@ ir::Graph Rewriter::lower(ir::Graph graph) const {
   tryRewrite(graph, context.profiler, passes::writeInPlace);
   passes::applyChunks(graph, context.store.layout(), context.kind.update, context.machine);
   tryRewrite(graph, context.profiler, passes::writeGradientsDirectly);
+  // Calls that were removed must leave no trace, or a stored plan would not fit a model that never made them.
+  graph.nextId = 0;
+  for (ir::Node &node : graph.nodes)
+    node.id = graph.nextId++;
   if (llvm::Error error = ir::verify(graph, ir::Stage::Logical, "capture"))
     throw Failure("the captured step is inconsistent: " + llvm::toString(std::move(error)),
                   "this is a fault in mem-opt; please report it");

@@ -140,6 +140,12 @@ def test_a_planned_program_keeps_its_plan_and_its_modules(export, tmp_path):
     assert 0 < result["peak_bytes"] <= 40 * 1024
 
 
+def test_a_plan_is_reused_although_saving_drops_calls_that_have_no_effect(export, tmp_path):
+    case, planned = export("gpt2", training=False), tmp_path / "planned.pt"
+    case.command("optimize", "--infer", "-o", planned).succeeded()
+    assert case.command("run", path=planned).succeeded().json["used_stored_plan"]
+
+
 @pytest.mark.parametrize(
     ("name", "change", "words"),
     [
