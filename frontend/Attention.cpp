@@ -66,8 +66,9 @@ int64_t kernelFor(const Attention &attention) {
 /// Autograd's edge to the [batch, heads, 1, length, width] tensor that `repeated` was expanded from.
 std::optional<torch::autograd::Edge> edgeBeforeRepeat(const at::Tensor &repeated) {
   torch::autograd::Edge edge = torch::autograd::impl::gradient_edge(repeated);
-  for (const char *name : {"UnsafeViewBackward0", "CloneBackward0", "ExpandBackward0"}) {
-    if (!edge.function || edge.function->name() != name)
+  // `reshape` ends in an unsafe view, and `repeat_interleave` in a plain one.
+  for (const std::string name : {"ViewBackward0", "CloneBackward0", "ExpandBackward0"}) {
+    if (!edge.function || (edge.function->name() != name && edge.function->name() != "Unsafe" + name))
       return std::nullopt;
     edge = torch::autograd::Edge(edge.function->next_edge(0));
   }

@@ -129,9 +129,12 @@ leanConvolutionBackward(const at::Tensor &gradient, const at::Tensor &input, con
   const c10::impl::ExcludeDispatchKeyGuard below(kRewriteKey);
   const bool plain = weight.dim() == 4 && !transposed && groups == 1 && stride.size() == 2 &&
                      padding.size() == 2 && c10::multiply_integers(dilation) == 1;
-  if (plain && weight.is_cpu() && !interceptor().exact && weight.numel() > input.numel() + gradient.numel())
-    return at::_slow_conv2d_backward(gradient, input, weight, weight.sizes().slice(2), stride, padding,
+  if (plain && weight.is_cpu() && !interceptor().exact && weight.numel() > input.numel() + gradient.numel()) {
+    // It needs both in one memory format, and the input is the smaller to copy.
+    const at::Tensor alike = input.to(input.options(), false, /*copy=*/false, weight.suggest_memory_format());
+    return at::_slow_conv2d_backward(gradient, alike, weight, weight.sizes().slice(2), stride, padding,
                                      wanted);
+  }
   return at::convolution_backward(gradient, input, weight, biasSizes, stride, padding, dilation, transposed,
                                   outputPadding, groups, wanted);
 }

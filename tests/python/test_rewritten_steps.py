@@ -63,3 +63,26 @@ def test_a_read_keeps_its_side_of_a_write_to_an_overlapping_input():
 
     module = Overlapping(WIDTH, WIDTH)
     assert_close(train(optimize(module, data()[0]), data()), train(module, data()))
+
+
+@pytest.mark.parametrize("mode", ["planned", "paged"])
+@pytest.mark.parametrize("weights", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_heavy_convolution_takes_either_memory_format(size, weights, mode):
+    seed()
+    module = nn.Sequential(nn.Conv2d(16, 32, 1), nn.Conv2d(32, 32, 3, padding=1)).to(memory_format=weights)
+    images = [torch.randn(2, size, size, 16).permute(0, 3, 1, 2) for _ in range(2)]
+    train_both(module, [(images[0],), (images[1].contiguous(),)], expect=mode, mode=mode)
+
+
+def test_heads_that_repeat_interleave_repeats_are_grouped():
+    class Grouped(nn.Linear):
+        def forward(self, x):
+            query, key, value = super().forward(x).view(1, -1, 8, 8).transpose(1, 2).split([4, 2, 2], 1)
+            key, value = (heads.repeat_interleave(2, 1) for heads in (key, value))
+            return F.scaled_dot_product_attention(query, key, value, is_causal=True)
+
+    seed()
+    model, _ = train_both(Grouped(WIDTH, 64), batches(rows=12))
+    call = next(line for line in model.ir().splitlines() if "scaled_dot_product" in line)
+    assert call.count("[1,2,12,8]") == 2
