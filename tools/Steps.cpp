@@ -8,6 +8,7 @@
 #include <ATen/Context.h>
 #include <nlohmann/json.hpp>
 
+#include <cmath>
 #include <filesystem>
 #include <numbers>
 
@@ -82,6 +83,7 @@ Json trainSteps(Model &model, const std::vector<Inputs> &batches, int64_t steps,
   const Position start = model.position();
   std::vector<double> norms, rates;
   int64_t skipped = 0, done = start.steps, nextBatch = start.batches;
+  bool diverged = false;
   const auto update = [&](int64_t) {
     model.setLearningRate(
         rates.emplace_back(options.learningRate * scheduleFactor(arguments, done++, steps)));
@@ -92,6 +94,10 @@ Json trainSteps(Model &model, const std::vector<Inputs> &batches, int64_t steps,
       total += result.loss;
     }
     norms.push_back(result.gradientNorm);
+    if (!result.skipped && !std::isfinite(result.gradientNorm) && !std::exchange(diverged, true))
+      printLine("note: the gradients of step " + std::to_string(done) +
+                " are not finite, so neither are the weights from here on\n"
+                "hint: lower --lr, or look for NaN in the model and the batches");
     skipped += result.skipped ? 1 : 0;
     return total / count;
   };

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from catalog import case, classifier
-from comparison import reference, trains_as_eager
+from comparison import reference, train, trains_as_eager
 from eager import Settings
 from tool import AMPLE, require_offloading, squeezed
 
@@ -59,6 +59,16 @@ def test_fp16_skips_overflowing_steps_and_halves_the_scale(device):
     result = trains_as_eager(case("tied_weights"), settings)
     assert 0 < result.skipped <= settings.steps - 3
     assert not math.isfinite(result.grad_norms[0])
+    assert "not finite" not in result.run.stderr
+
+
+def test_a_run_that_diverges_says_once_at_which_step(device):
+    settings = Settings(device, optimizer="sgd", lr=1e30, steps=5)
+    result = train(case("tied_weights"), settings)
+    first = [math.isfinite(norm) for norm in result.grad_norms].index(False) + 1
+    assert first < settings.steps
+    assert result.run.stderr.count("not finite") == 1
+    assert f"step {first} are not finite" in result.run.stderr
 
 
 def test_fp16_starts_from_a_scale_that_keeps_small_gradients(device):
