@@ -30,6 +30,15 @@ Costs costsOf(const Schedule &schedule) {
           .ranks = of(Kind::Collective) + stalls[indexOf(Lane::Collective)]};
 }
 
+bool mostlyFetchesWeights(const Schedule &schedule) {
+  Seconds weights{0}, others{0};
+  for (const Task &task : schedule.tasks)
+    if (task.node->kind == ir::NodeKind::Prefetch || task.node->op == ir::builtin::kAllGather)
+      (task.kind == Kind::Weights || task.kind == Kind::Collective ? weights : others) +=
+          task.end - task.start;
+  return weights > others;
+}
+
 /// A flag that gives at least `size`.
 std::string budgetFlag(Bytes size) {
   if (size.count >= int64_t{4} << 30)
@@ -42,7 +51,8 @@ std::string budgetFlag(Bytes size) {
 class Adviser {
 public:
   Adviser(const Facts &facts, const Plan &plan, const Schedule &schedule)
-      : facts(facts), plan(plan), costs(costsOf(schedule)), length(schedule.length) {}
+      : facts(facts), plan(plan), costs(costsOf(schedule)), length(schedule.length),
+        fetchesWeights(mostlyFetchesWeights(schedule)) {}
 
   std::string verdict() const {
     const Seconds worst = std::max({costs.recompute, costs.update, costs.copies, costs.host, costs.ranks});
@@ -128,7 +138,7 @@ private:
     if (facts.trains && matters(costs.host + costs.update + streaming))
       say("Update less often.", "The optimizer costs the same for any batch, so a larger batch or a higher " +
                                     code("--accumulate") + " spreads it over more samples.");
-    else if (matters(costs.copies + costs.ranks) && facts.toDevice > facts.offloaded * 2)
+    else if (matters(costs.copies + costs.ranks) && fetchesWeights)
       say("Use a larger batch.", "Most copies are weights, which move once for a batch of any size.");
   }
 
@@ -145,6 +155,7 @@ private:
   const Plan &plan;
   Costs costs;
   Seconds length;
+  bool fetchesWeights;
   std::string items;
 };
 

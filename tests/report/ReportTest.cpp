@@ -79,6 +79,20 @@ TEST(Report, AdvisesTheBudgetThatTheSweepFoundFaster) {
   EXPECT_NEAR(gibibytes, static_cast<double>(planned().footprint.resident.count) / (1 << 30) + 0.05, 0.05);
 }
 
+TEST(Report, AdvisesALargerBatchOnlyWhereWeightsAreCopied) {
+  const auto pageFor = [](ir::Role role) {
+    Planned slowLink = planned();
+    slowLink.request.machine.toDevice = {1e8};
+    for (const ir::Node &node : slowLink.graph.nodes)
+      if (node.kind == ir::NodeKind::Prefetch)
+        slowLink.graph.buffers[node.buffer].role = role;
+    return slowLink.page(slowLink.graph, passes::summarize(slowLink.graph, slowLink.request), "model");
+  };
+
+  EXPECT_THAT(pageFor(ir::Role::Parameter), HasSubstr("Most copies are weights"));
+  EXPECT_THAT(pageFor(ir::Role::Input), Not(HasSubstr("Most copies are weights")));
+}
+
 TEST(Report, NamesStayText) {
   const std::string hostile = "</title><script>'\"&{0}\xff";
   ir::Graph graph = planned().graph;
