@@ -53,14 +53,10 @@ const Texts kSaving{
 const Texts kKinked{"torch.relu(A)", "torch.rrelu(A.contiguous(), 0.1, 0.4, True)",
                     "torch.where(A > 0.01, A, B)", "A / (1 + A.abs().max())"};
 
-const Texts kWrites{"A.mul_(0.8)",
-                    "A.add_(B, alpha=0.3)",
-                    "A[::2].copy_(B[:H])",
-                    "A.t()[1].zero_()",
-                    "A[:, H:].sub_(V[:H].detach())",
-                    "A.diagonal().fill_(0.5)",
-                    "A[1:3].normal_()",
-                    "A[:0].add_(B[:0])"};
+const Texts kWrites{"A.mul_(0.8)", "A.add_(B, alpha=0.3)", "A[::2].copy_(B[:H])", "A.t()[1].zero_()",
+                    "A[:, H:].sub_(V[:H].detach())", "A.diagonal().fill_(0.5)", "A[1:3].normal_()",
+                    // Eager takes a view for a leaf after an empty write has given its base a gradient.
+                    "A[:0].add_(B[:0].detach())"};
 
 const Texts kValueDependent{"A / (1 + float(B.detach().square().mean()))", "A + B[ids % 2 == 0].sum(0) / N"};
 
