@@ -6,6 +6,7 @@ set(MEMOPT_SANITIZE "" CACHE STRING "Instrument the build: address (with undefin
 set(MEMOPT_VENV ${PROJECT_SOURCE_DIR}/.venv CACHE PATH "Where to look for torch, Python and lit by default")
 option(MEMOPT_RELATIVE_PATHS "Keep this machine's folders out of what is compiled" OFF)
 option(MEMOPT_PYTHON "Build the Python package" ${PROJECT_IS_TOP_LEVEL})
+option(MEMOPT_UNITY "Compile the files that include LibTorch in batches" ON)
 option(MEMOPT_TESTS "Build the tests and benchmarks" ON)
 
 set(CMAKE_CXX_STANDARD 20)

@@ -14,7 +14,7 @@
 namespace memopt::api {
 namespace {
 
-constexpr int64_t kFormatVersion = 1;
+constexpr int64_t kPluginVersion = 1;
 
 /// LibTorch's error for a class that it does not know gives the name, and nothing else can speak then.
 constexpr const char *kClassName = "import_memopt_or_load_libmemopt_before_loading_this_file";
@@ -129,10 +129,10 @@ private:
 using RunnerPtr = c10::intrusive_ptr<Runner>;
 using Stored = std::tuple<int64_t, std::string>;
 
-Stored store(const RunnerPtr &runner) { return {kFormatVersion, runner->plan}; }
+Stored store(const RunnerPtr &runner) { return {kPluginVersion, runner->plan}; }
 
 RunnerPtr restore(Stored stored) {
-  if (std::get<0>(stored) != kFormatVersion)
+  if (std::get<0>(stored) != kPluginVersion)
     throw Failure("the module was planned by a newer version of mem-opt",
                   "update mem-opt, or run `mem-opt optimize --infer` on the original module again");
   return c10::make_intrusive<Runner>(std::move(std::get<1>(stored)));

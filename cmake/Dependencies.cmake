@@ -75,14 +75,12 @@ add_library(torch INTERFACE)
 memopt_use_torch(torch)
 
 if(MEMOPT_RELATIVE_PATHS)
-  # Assertions name their files. ccache makes the sources' paths relative itself.
+  # Assertions name their files. ccache makes the command's paths relative, but not those that a batch includes.
   target_compile_options(torch INTERFACE -ffile-prefix-map=${TORCH_ROOT}=torch)
+  add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=>-ffile-prefix-map=${PROJECT_SOURCE_DIR}=.)
   if(CCACHE)
     list(INSERT CMAKE_CXX_COMPILER_LAUNCHER 1 CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1)
     list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1)
-  else()
-    set(relative -ffile-prefix-map=${PROJECT_SOURCE_DIR}=.)
-    add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=>${relative})
   endif()
 endif()
 

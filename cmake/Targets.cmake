@@ -52,9 +52,12 @@ target_precompile_headers(torch_headers PRIVATE <ATen/Context.h> <ATen/core/disp
                           <torch/csrc/autograd/variable.h> <torch/csrc/jit/api/module.h> <torch/library.h>)
 
 # memopt_glue(NAME): the target only calls into LibTorch, so it gains more from compiling fast.
+# Even with the precompiled header, each file spends seconds on LibTorch's templates. So the files are compiled
+# in batches, and their private names must differ.
 function(memopt_glue name)
   target_compile_options(${name} PRIVATE "${glue_flags}")
   target_precompile_headers(${name} REUSE_FROM torch_headers)
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ${MEMOPT_UNITY} UNITY_BUILD_BATCH_SIZE 16)
 endfunction()
 
 # memopt_suites(): adds each subfolder that has a CMakeLists.txt.

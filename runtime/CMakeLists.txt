@@ -12,6 +12,11 @@ set_source_files_properties(paged/Policy.cpp paged/Ranges.cpp PROPERTIES COMPILE
 # The interpreter's loops must be vectorised, and must round after every operation.
 set_source_files_properties(fusion/Interpreter.cpp PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=off"
                             SKIP_PRECOMPILE_HEADERS ON)
+# Each of these needs LibTorch's headers to see a macro first, or opens a namespace of LibTorch's.
+set_source_files_properties(ranks/Join.cpp cuda/CudaHook.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# Tests link these beside libmemopt. Their batch would come with them, and register the operators again.
+set_source_files_properties(fusion/CudaPrelude.cpp fusion/CudaSource.cpp fusion/Nvrtc.cpp
+                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 if(MEMOPT_WITH_CUDA)
   file(GLOB cuda CONFIGURE_DEPENDS cuda/*.cpp)
   target_sources(memopt_runtime PRIVATE ${cuda})

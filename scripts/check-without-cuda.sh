@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 readonly build=build-without-cuda
-cmake -S . -B $build -G Ninja --log-level=WARNING -DMEMOPT_CUDA=OFF
+cmake -S . -B $build -G Ninja --log-level=WARNING -DMEMOPT_CUDA=OFF -DMEMOPT_UNITY=OFF
 
 # The files that test the macro, and those that include a header which does.
 patterns=(-e MEMOPT_WITH_CUDA)

@@ -61,7 +61,7 @@ def describe(path: Path, command: str, settings: str) -> Source:
     key = "\0".join((settings, command.replace(str(ROOT), ""), text))
     words = shlex.split(PRECOMPILED.sub("", command))
     checks = [f"--checks={TORCH_CHECKS}"] if TORCH_INCLUDE.search(text) else []
-    flags = (*checks, "--", *words[1 : words.index("-o")], f"-iquote{path.parent}")
+    flags = (*checks, "--", *words[1:], f"-iquote{path.parent}")
     names = DECLARED_NAME.findall("".join(UNNAMED_NAMESPACE.findall(path.read_text())))
     return Source(path, flags, PASSED / hashlib.sha256(key.encode()).hexdigest(), frozenset(names))
 
@@ -109,6 +109,18 @@ def unchecked(sources: list[Source]) -> list[Source]:
     return [source for source in sources if not source.stamp.exists()]
 
 
+def commands_in(build: Path) -> dict[Path, str]:
+    """Each source file's compiler and flags. One that is compiled in a batch has the batch's."""
+    commands: dict[Path, str] = {}
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        file = Path(entry["file"])
+        members = INCLUDE.findall(file.read_text()) if file.parent.name == "Unity" else [file]
+        # The output and input come last, and a batch's name changes as files are added.
+        flags = entry["command"].partition(" -o ")[0]
+        commands |= {Path(member).resolve(): flags for member in members}
+    return commands
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build", type=Path, help="the folder with compile_commands.json")
@@ -116,8 +128,7 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     args = parser.parse_args()
 
-    entries = json.loads((args.build / "compile_commands.json").read_text())
-    commands = {Path(entry["file"]).resolve(): entry["command"] for entry in entries}
+    commands = commands_in(args.build)
     paths = [file.resolve() for file in args.files] or [file for file in commands if file.suffix == ".cpp"]
     if unknown := [str(path) for path in paths if path not in commands]:
         parser.error(f"not part of the build: {', '.join(unknown)}")

@@ -40,7 +40,7 @@ Status execute(const Arguments &arguments, char **argv) {
   return Status::Failed;
 }
 
-Status run(int argc, char **argv) {
+Status runProgram(int argc, char **argv) {
   // Looked for by hand, because a usage error leaves no parsed arguments.
   bool wantsJson = std::find(argv, argv + argc, std::string_view("--json")) != argv + argc;
   auto fail = [&](Status status, const std::string &message, Json object = Json::object()) {
@@ -75,7 +75,7 @@ Status run(int argc, char **argv) {
 int main(int argc, char **argv) {
   // A limit on file sizes then fails the write, as a full disk does, and the partial file is removed.
   std::signal(SIGXFSZ, SIG_IGN);
-  memopt::tool::Status status = memopt::tool::run(argc, argv);
+  memopt::tool::Status status = memopt::tool::runProgram(argc, argv);
   std::cout.flush();
   std::fflush(nullptr);
   // Unpinning tens of gigabytes is slow, and the kernel takes them back anyway.

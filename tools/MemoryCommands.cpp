@@ -10,7 +10,7 @@
 namespace memopt::tool {
 namespace {
 
-void printCategories(const MemorySnapshot &peak) {
+void printSnapshot(const MemorySnapshot &peak) {
   printLine(styled("Peak with nothing offloaded: " + toString(Bytes{peak.totalBytes}), Style::Bold));
   std::multimap<int64_t, std::string, std::greater<>> bySize;
   for (const auto &[category, bytes] : peak.categories)
@@ -52,7 +52,7 @@ void printChunks(const ChunkConfiguration &found) {
 } // namespace
 
 Json describeTrace(const MemoryTrace &trace) {
-  printCategories(trace.peak);
+  printSnapshot(trace.peak);
   printFullest(trace.operators);
   Json operators = Json::array(), nonModel = Json::array();
   for (const TracedOperator &op : trace.operators) {

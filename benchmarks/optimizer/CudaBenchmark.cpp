@@ -83,7 +83,7 @@ Launcher prepareCopy(DeviceMemory &memory, int64_t count) {
 
 using Prepare = Launcher (*)(DeviceMemory &, int64_t);
 
-void measure(benchmark::State &state, Prepare prepare, int bytesPerElement) {
+void measureOnGpu(benchmark::State &state, Prepare prepare, int bytesPerElement) {
   // Launches come in batches, as in a step, so that the wait for the last one does not show.
   constexpr int kBatch = 32;
   try {
@@ -110,7 +110,7 @@ void registerCudaBenchmarks(int64_t elements) {
     return;
   }
   const auto add = [&](const char *name, Prepare prepare, int bytesPerElement) {
-    return benchmark::RegisterBenchmark(name, measure, prepare, bytesPerElement)
+    return benchmark::RegisterBenchmark(name, measureOnGpu, prepare, bytesPerElement)
         ->ArgName("elements")
         ->Arg(elements)
         ->MinTime(0.1)

@@ -12,7 +12,7 @@ namespace {
 
 using c10::IValue;
 
-const std::string kHowToMake =
+const std::string kHowToMakeBatches =
     "in Python, torch.save([(input, ...), ...], \"batches.pt\"), a tuple per batch";
 
 bool isSequence(const IValue &value) { return value.isTuple() || value.isList(); }
@@ -218,7 +218,7 @@ private:
 } // namespace
 
 std::vector<Batch> readBatches(const std::string &path, const c10::FunctionSchema &forward, size_t targets) {
-  IValue value = readSavedValue(path, kHowToMake);
+  IValue value = readSavedValue(path, kHowToMakeBatches);
   Binder binder(forward, targets);
   bool several = binder.isListOfBatches(value);
   std::vector<Batch> batches;
@@ -231,7 +231,7 @@ std::vector<Batch> readBatches(const std::string &path, const c10::FunctionSchem
                   "save a tuple, or a dict by name, that matches " + binder.signature());
   }
   if (batches.empty())
-    throw Failure(path + " holds no batches", kHowToMake);
+    throw Failure(path + " holds no batches", kHowToMakeBatches);
   return batches;
 }
 

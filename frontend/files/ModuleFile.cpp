@@ -14,7 +14,7 @@ namespace memopt::frontend {
 namespace {
 
 const std::string kPlanFile = "memopt/plan";
-const std::string kHowToMake =
+const std::string kHowToMakeModule =
     "in Python, torch.jit.trace(model, example_inputs).save(\"model.pt\"), or torch.export.save";
 
 void requireModel(Archive &archive, const std::string &path) {
@@ -24,9 +24,9 @@ void requireModel(Archive &archive, const std::string &path) {
     return;
   case Archive::Kind::PickledModule:
     throw Failure(path + " is a pickled Python module, not a TorchScript one: its code is not in the file",
-                  kHowToMake);
+                  kHowToMakeModule);
   case Archive::Kind::Pickle:
-    throw Failure(path + " holds a state_dict or other tensors, not a TorchScript module", kHowToMake);
+    throw Failure(path + " holds a state_dict or other tensors, not a TorchScript module", kHowToMakeModule);
   }
 }
 
@@ -62,7 +62,7 @@ torch::jit::Module importModule(Archive &archive) {
 
 ModuleFile readModule(const std::string &path) {
   try {
-    Archive archive(path, kHowToMake);
+    Archive archive(path, kHowToMakeModule);
     requireModel(archive, path);
     if (archive.kind() == Archive::Kind::Exported)
       return {exported::readProgram(archive, path)};
