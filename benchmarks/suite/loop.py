@@ -18,6 +18,7 @@ def main() -> None:
     parser.add_argument("workload", nargs="?", default="gpt2-xl", choices=WORKLOADS)
     parser.add_argument("--budget", default="8GiB")
     parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--scheduler", action="store_true", help="change the learning rate at every step")
     args = parser.parse_args()
     if args.steps < 5:
         parser.error("--steps must be 5 or more, since the first and the last ones are not counted")
@@ -28,6 +29,7 @@ def main() -> None:
     model = memopt.optimize(module, (tokens,), budget=args.budget)
     del module
     optimizer = memopt.AdamW(model.parameters(), lr=1e-5, weight_decay=0.01, clip=1.0)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps) if args.scheduler else None
 
     losses, times = [], [time.perf_counter()]
     for _ in range(args.steps):
@@ -35,12 +37,15 @@ def main() -> None:
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        if scheduler:
+            scheduler.step()
         losses.append(loss.item())
         times.append(time.perf_counter())
 
     seconds, report = [end - start for start, end in pairwise(times)], model.report()
     result = {
         "workload": args.workload,
+        "scheduler": args.scheduler,
         "mode": report.mode,
         "step_s": round(statistics.median(seconds[2:-1]), 4),
         "predicted_s": report.predicted_step_seconds,
