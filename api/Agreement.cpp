@@ -132,7 +132,7 @@ void requireSameModel(const runtime::Store &store, const Compiler &planner, cons
   for (const frontend::ModelTensor &known : planner.tensors()) {
     const runtime::StateTensor &tensor = store.tensor(known.state.role, known.state.name);
     shapes << (tensor.format ? "trained " : "fixed ") << tensor.name << ' ' << tensor.originalType
-           << c10::IntArrayRef(tensor.view.sizes.data(), tensor.view.sizes.size()) << '\n';
+           << shapeOf(tensor) << '\n';
     if (tensor.role == ir::Role::Parameter && store.ranks()->size() > 1 && !store.ranks()->isSimulated())
       values << tensor.name << " with the checksum " << std::hex << checksumOf(tensor) << '\n';
   }

@@ -20,10 +20,6 @@ inline MomentSuffixes momentSuffixes(Optimizer optimizer, bool momentum) {
   return momentum ? MomentSuffixes{kMomentumSuffix} : MomentSuffixes{};
 }
 
-inline c10::IntArrayRef shapeOf(const runtime::StateTensor &tensor) {
-  return {tensor.view.sizes.data(), tensor.view.sizes.size()};
-}
-
 checkpoint::TensorType storedTypeOf(const runtime::StateTensor &tensor);
 
 /// Writes a tied tensor under each of its names, and its moments under the first.

@@ -14,7 +14,6 @@ namespace memopt {
 namespace {
 
 using api::kStepSuffix;
-using api::shapeOf;
 
 /// The parameter's name, and the suffix.
 std::pair<std::string, std::string> splitKey(const std::string &key) {

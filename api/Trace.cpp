@@ -71,8 +71,6 @@ private:
   Holding fullest;
 };
 
-const char *phaseName(ir::Phase phase) { return phase == ir::Phase::Forward ? "forward" : "backward"; }
-
 /// Follows a paged step. A page counts for as long as the model holds it, wherever the pager has put it.
 class StepWatcher {
 public:
@@ -105,7 +103,7 @@ public:
     holding.inputs = call.statistics.live - holding.total();
     const Bytes workspace = std::max(call.statistics.lastKernel - results, Bytes{});
     holding.temporaries += workspace;
-    builder.add({call.op, call.module, phaseName(call.phase), 0, workspace.count}, holding);
+    builder.add({call.op, call.module, ir::nameOf(call.phase), 0, workspace.count}, holding);
   }
 
   void listParameters() {
@@ -177,11 +175,7 @@ void readPlan(TraceBuilder &builder, const ir::Graph &plan) {
 
 /// Each chunk holds one format, so the layout alone does not give the order of first use.
 void listParameters(TraceBuilder &builder, const ir::Graph &logical, const passes::ChunkLayout &layout) {
-  std::set<const passes::ChunkMember *> listed;
-  const auto list = [&](const passes::ChunkMember &member) {
-    if (listed.insert(&member).second)
-      builder.addParameter(member.name);
-  };
+  llvm::SetVector<const passes::ChunkMember *> used;
   for (const ir::Node &node : logical.nodes) {
     for (const ir::Operand &operand : node.operands) {
       const ir::Buffer &buffer = logical.buffers[operand.buffer];
@@ -191,11 +185,14 @@ void listParameters(TraceBuilder &builder, const ir::Graph &logical, const passe
       for (const passes::ChunkMember &member :
            std::ranges::find(layout.chunks, buffer.name, &passes::Chunk::name)->members)
         if (member.offset <= start && start < member.offset + member.size)
-          list(member);
+          used.insert(&member);
     }
   }
   for (const passes::Chunk &chunk : layout.chunks)
-    std::ranges::for_each(chunk.members, list);
+    for (const passes::ChunkMember &member : chunk.members)
+      used.insert(&member);
+  for (const passes::ChunkMember *member : used)
+    builder.addParameter(member->name);
 }
 
 } // namespace

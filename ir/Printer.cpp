@@ -259,7 +259,9 @@ private:
 
 } // namespace
 
-const char *shownPhaseOf(const Node &call) { return call.replays ? "recompute" : spell(kPhases, call.phase); }
+const char *nameOf(Phase phase) { return spell(kPhases, phase); }
+
+const char *shownPhaseOf(const Node &call) { return call.replays ? "recompute" : nameOf(call.phase); }
 
 std::string print(const Graph &graph) {
   std::string text;

@@ -10,6 +10,8 @@ namespace memopt::ir {
 
 std::string print(const Graph &graph);
 
+const char *nameOf(Phase phase);
+
 /// The phase that a call is shown under: its own, or "recompute" if it repeats another.
 const char *shownPhaseOf(const Node &call);
 

@@ -33,6 +33,10 @@ struct StateTensor {
   bool sharesMemory() const { return !sharedRange.empty(); }
 };
 
+inline c10::IntArrayRef shapeOf(const StateTensor &tensor) {
+  return {tensor.view.sizes.data(), tensor.view.sizes.size()};
+}
+
 class Store {
 public:
   /// With `ranks`, it holds only this rank's shard of each chunk.
