@@ -274,3 +274,9 @@ def test_changes_inside_a_script_module_are_refused():
         model.get_submodule("0").temperature = 2.0
     with pytest.raises(memopt.Error, match="hook cannot be added"):
         model.get_submodule("0").register_forward_hook(print)
+
+
+def test_a_sequential_can_still_be_indexed():
+    model = optimize(mlp(depth=3), batches()[0])
+    assert model[1][0] is model.get_submodule("1.0")
+    assert len(model[1:]) == 2
