@@ -7,21 +7,20 @@ namespace memopt::passes {
 namespace {
 
 using namespace ir;
-using solver::Lifetime;
 
-Lifetime lifetimeOf(Role role) {
+solver::Lifetime lifetimeOf(Role role) {
   switch (role) {
   case Role::Parameter:
   case Role::OptimizerState:
   case Role::ModuleBuffer:
   case Role::Constant:
-    return Lifetime::State;
+    return solver::Lifetime::State;
   case Role::Input:
-    return Lifetime::Input;
+    return solver::Lifetime::Input;
   case Role::Output:
-    return Lifetime::Output;
+    return solver::Lifetime::Output;
   default:
-    return Lifetime::Step;
+    return solver::Lifetime::Step;
   }
 }
 
@@ -243,9 +242,9 @@ solver::Problem makeProblem(const Graph &logical, const PlanRequest &request) {
   for (const Node &node : logical.nodes)
     for (const solver::Use &use : problem.calls.emplace_back(makeCall(node)).uses) {
       // What is read before it is defined, such as an accumulated gradient, comes from the last run.
-      Lifetime &lifetime = problem.buffers[use.buffer].lifetime;
-      if (!seen[use.buffer] && use.reads && lifetime == Lifetime::Step)
-        lifetime = Lifetime::State;
+      solver::Lifetime &lifetime = problem.buffers[use.buffer].lifetime;
+      if (!seen[use.buffer] && use.reads && lifetime == solver::Lifetime::Step)
+        lifetime = solver::Lifetime::State;
       seen[use.buffer] = true;
     }
   while (problem.backwardBegin < problem.updateBegin &&

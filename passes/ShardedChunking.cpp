@@ -2,6 +2,7 @@
 // temporary, which a reduce-scatter sums in place; the rank then collects its own share as one process would
 // a gradient. The first argument of either collective is a tag, by which the ranks agree on their order.
 
+#include "passes/Calls.h"
 #include "passes/ChunkRewriter.h"
 #include "support/Failure.h"
 
@@ -11,8 +12,6 @@ namespace memopt::passes {
 namespace {
 
 using namespace ir;
-
-Argument integerArgument(int64_t value) { return {.kind = Argument::Kind::Int, .integer = value}; }
 
 class ShardRewriter final : public ChunkRewriter {
 public:
@@ -80,7 +79,7 @@ private:
     gathered = graph.addBuffer({shard.size * layout.ranks, Role::Activation, shard.name + ".whole"});
     graph.append({.op = builtin::kAllGather.str(),
                   .operands = {whole(buffers[chunk].weights, Access::Read), whole(gathered, Access::Define)},
-                  .arguments = {integerArgument(2 * static_cast<int64_t>(chunk))},
+                  .arguments = {integer(2 * static_cast<int64_t>(chunk))},
                   .module = user.module,
                   .time = timeOf(shard.size * layout.ranks)});
     return gathered;
@@ -110,7 +109,7 @@ private:
                      flatView(made.gradients, made.arrived == 0 ? Access::Define : Access::Write, type, count,
                               place.member->gradientOffset.count / width),
                      unwantedSquares(count), whole(plainControls, Access::Read)};
-    node.arguments = {integerArgument(static_cast<int64_t>(format)),
+    node.arguments = {integer(static_cast<int64_t>(format)),
                       {.kind = Argument::Kind::Bool, .integer = type != weightType(format)}};
     price(node);
     graph.nodes.push_back(std::move(node));
@@ -126,10 +125,10 @@ private:
     const std::string module = graph.nodes.back().module;
     Argument rules{.kind = Argument::Kind::List};
     for (const ChunkMember *member : wholes[chunk].awaited)
-      rules.items.push_back(integerArgument(member->rule));
+      rules.items.push_back(integer(member->rule));
     graph.append({.op = builtin::kReduceScatter.str(),
                   .operands = {all, share},
-                  .arguments = {integerArgument(2 * static_cast<int64_t>(chunk) + 1), rules},
+                  .arguments = {integer(2 * static_cast<int64_t>(chunk) + 1), rules},
                   .phase = Phase::Backward,
                   .module = module,
                   .time = timeOf(graph.buffers[all.buffer].size * (shard.replicated ? 2 : 1))});

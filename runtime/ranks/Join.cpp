@@ -20,7 +20,7 @@
 namespace memopt::runtime {
 namespace {
 
-using Store = c10::intrusive_ptr<c10d::Store>;
+using SharedStore = c10::intrusive_ptr<c10d::Store>;
 using Timeout = std::chrono::milliseconds;
 
 std::string variable(const char *name, const char *otherwise = nullptr) {
@@ -47,7 +47,7 @@ void surviveBrokenConnections() {
     std::signal(SIGPIPE, SIG_IGN);
 }
 
-Store openStore(const std::string &folder, int rank, int size, Timeout timeout) {
+SharedStore openStore(const std::string &folder, int rank, int size, Timeout timeout) {
   if (!folder.empty())
     return c10::make_intrusive<c10d::FileStore>(folder + "/store", /*numWorkers=*/-1);
   c10d::TCPStoreOptions options;
@@ -74,8 +74,9 @@ void awaitAll(c10d::Store &store, int rank, int size, Timeout timeout) {
     }
 }
 
-c10::intrusive_ptr<c10d::Backend> joinGloo([[maybe_unused]] const Store &store, [[maybe_unused]] int rank,
-                                           [[maybe_unused]] int size, [[maybe_unused]] bool onLoopback,
+c10::intrusive_ptr<c10d::Backend> joinGloo([[maybe_unused]] const SharedStore &store,
+                                           [[maybe_unused]] int rank, [[maybe_unused]] int size,
+                                           [[maybe_unused]] bool onLoopback,
                                            [[maybe_unused]] Timeout timeout) {
 #ifdef USE_C10D_GLOO
   using Gloo = c10d::ProcessGroupGloo;
@@ -116,7 +117,7 @@ std::shared_ptr<Ranks> joinRanks([[maybe_unused]] bool withCuda, Timeout timeout
   surviveBrokenConnections();
   // A launcher's store outlives a restart of its ranks, and a process may join more than once.
   static std::atomic<int> joins = 0;
-  const Store store = c10::make_intrusive<c10d::PrefixStore>(
+  const SharedStore store = c10::make_intrusive<c10d::PrefixStore>(
       c10::str("memopt/", variable("TORCHELASTIC_RESTART_COUNT", "0"), "/", joins++),
       openStore(folder, rank, size, timeout));
   store->setTimeout(timeout);
