@@ -1,7 +1,7 @@
 """Runs clang-tidy on the build's C++ files, except those that have passed before with the same content.
 
 Nearly all of clang-tidy's time goes into the headers that a file includes. So files with the same flags are
-joined and checked as one, and only if that fails are they checked one by one.
+joined and checked as one, and a group that fails is halved until the files at fault stand alone.
 """
 
 import argparse
@@ -24,6 +24,9 @@ INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 TORCH_INCLUDE = re.compile(r'#\s*include\s*["<](ATen|c10|torch)/')
 # Clang cannot read GCC's precompiled headers.
 PRECOMPILED = re.compile(r' -fpch-preprocess| -Winvalid-pch -include ("[^"]+"|\S+)')
+SEARCH_FOLDER = re.compile(r' (-I|-isystem )("[^"]+"|\S+)')
+# These differ from target to target, and change nothing that the checks look at.
+CODE_GENERATION = re.compile(r" (-O\w|-fPI[CE]|-D\w+_EXPORTS|-DGTEST_HAS_PTHREAD=1)(?!\S)")
 # LibTorch's headers make each check several times slower.
 TORCH_CHECKS = (
     "-*,clang-diagnostic-*,bugprone-use-after-move,bugprone-unused-raii,bugprone-integer-division,"
@@ -31,15 +34,23 @@ TORCH_CHECKS = (
 )
 UNNAMED_NAMESPACE = re.compile(r"^namespace \{$(.*?)^\} // namespace$", re.MULTILINE | re.DOTALL)
 DECLARED_NAME = re.compile(r"^(?=\w)(?!using|[A-Z_]+\().*?(\w+)(?: final)?(?:[({\[]| [={:])", re.MULTILINE)
-MOST_JOINED = 12
+OPENED_NAMESPACE = re.compile(r"^using namespace (\w+);", re.MULTILINE)
+MAIN = re.compile(r"^(int main|BENCHMARK_MAIN)\(", re.MULTILINE)
+MOST_JOINED = 24
 
 
 @dataclass(frozen=True)
 class Source:
     path: Path
     flags: tuple[str, ...]  # For clang-tidy, and after "--" for the compiler.
+    folders: tuple[str, ...]  # The compiler's flags that say where headers are. A group has all its files'.
     stamp: Path  # Exists once the file has passed.
     private_names: frozenset[str]
+    opened_namespaces: frozenset[str]
+
+    def joins(self, other: "Source") -> bool:
+        alike = self.flags == other.flags and self.opened_namespaces == other.opened_namespaces
+        return alike and not self.private_names & other.private_names
 
 
 def project_text(source: Path) -> str:
@@ -59,11 +70,20 @@ def project_text(source: Path) -> str:
 def describe(path: Path, command: str, settings: str) -> Source:
     text = project_text(path)
     key = "\0".join((settings, command.replace(str(ROOT), ""), text))
-    words = shlex.split(PRECOMPILED.sub("", command))
+    command = PRECOMPILED.sub("", command)
+    folders = ["".join(shlex.split(flag + folder)) for flag, folder in SEARCH_FOLDER.findall(command)]
+    words = shlex.split(CODE_GENERATION.sub("", SEARCH_FOLDER.sub("", command)))
     checks = [f"--checks={TORCH_CHECKS}"] if TORCH_INCLUDE.search(text) else []
-    flags = (*checks, "--", *words[1:], f"-iquote{path.parent}")
-    names = DECLARED_NAME.findall("".join(UNNAMED_NAMESPACE.findall(path.read_text())))
-    return Source(path, flags, PASSED / hashlib.sha256(key.encode()).hexdigest(), frozenset(names))
+    own_text = path.read_text()
+    private_names = DECLARED_NAME.findall("".join(UNNAMED_NAMESPACE.findall(own_text)))
+    return Source(
+        path=path,
+        flags=(*checks, "--", *words[1:]),
+        folders=(f"-iquote{path.parent}", *folders),
+        stamp=PASSED / hashlib.sha256(key.encode()).hexdigest(),
+        private_names=frozenset(private_names + (["main"] if MAIN.search(own_text) else [])),
+        opened_namespaces=frozenset(OPENED_NAMESPACE.findall(own_text)),
+    )
 
 
 def join(sources: list[Source]) -> list[list[Source]]:
@@ -71,8 +91,7 @@ def join(sources: list[Source]) -> list[list[Source]]:
     groups: list[list[Source]] = []
     for source in sources:
         for group in groups:
-            clashes = any(source.private_names & other.private_names for other in group)
-            if group[0].flags == source.flags and len(group) < MOST_JOINED and not clashes:
+            if len(group) < MOST_JOINED and all(source.joins(other) for other in group):
                 group.append(source)
                 break
         else:
@@ -80,29 +99,34 @@ def join(sources: list[Source]) -> list[list[Source]]:
     return sorted(groups, key=lambda group: (group[0].flags[0] == "--", -len(group)))
 
 
-def findings(path: Path, flags: tuple[str, ...]) -> str | None:
-    command = ["clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", str(path), *flags]
-    run = subprocess.run([*command, "-Wno-unknown-warning-option"], capture_output=True, text=True)
+def findings(path: Path, group: list[Source]) -> str | None:
+    folders = dict.fromkeys(folder for source in group for folder in source.folders)
+    command = ["clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", str(path), *group[0].flags]
+    run = subprocess.run([*command, *folders, "-Wno-unknown-warning-option"], capture_output=True, text=True)
     return run.stdout or run.stderr if run.returncode != 0 else None
 
 
-def check_together(group: list[Source]) -> None:
+def joined_findings(group: list[Source]) -> str | None:
+    if len(group) == 1:
+        return findings(group[0].path, group)
     # Pasted, not included, because some checks only look at the main file.
     with tempfile.NamedTemporaryFile("w", suffix=".cpp") as joined:
         joined.write("".join(source.path.read_text() for source in group))
         joined.flush()
-        if findings(Path(joined.name), group[0].flags) is not None:
-            print(f"clang-tidy: checking {' '.join(source.path.name for source in group)} apart", flush=True)
-            return
-    for source in group:
-        source.stamp.touch()
+        return findings(Path(joined.name), group)
 
 
-def check_alone(source: Source) -> None:
-    if (text := findings(source.path, source.flags)) is None:
-        source.stamp.touch()
-    else:
+def check(group: list[Source]) -> None:
+    text = joined_findings(group)
+    if text is None:
+        for source in group:
+            source.stamp.touch()
+    elif len(group) == 1:
         print(text, flush=True)
+    else:
+        print(f"clang-tidy: halving {' '.join(source.path.name for source in group)}", flush=True)
+        check(group[: len(group) // 2])
+        check(group[len(group) // 2 :])
 
 
 def unchecked(sources: list[Source]) -> list[Source]:
@@ -138,8 +162,7 @@ def main() -> int:
     PASSED.mkdir(parents=True, exist_ok=True)
     sources = [describe(path, commands[path], settings) for path in paths]
     with ThreadPoolExecutor(args.jobs) as pool:
-        list(pool.map(check_together, [group for group in join(unchecked(sources)) if len(group) > 1]))
-        list(pool.map(check_alone, unchecked(sources)))
+        list(pool.map(check, join(unchecked(sources))))
     failed = len(unchecked(sources))
     print(f"clang-tidy: {len(sources) - failed} of {len(sources)} files are clean")
     return 1 if failed else 0
