@@ -38,8 +38,9 @@ demo: configure
 	cmake --build $(BUILD) -j $(JOBS) --target mem-opt
 	$(BUILD)/bin/mem-opt demo
 
+# Tests run side by side, so OpenMP's idle threads must sleep instead of spinning.
 test: build
-	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error
+	OMP_WAIT_POLICY=PASSIVE ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error
 	$(PYTEST) -n $(JOBS) --maxprocesses 8
 
 # Compiles everything again, for a wheel, so it is not part of CI. It installs the last commit.
