@@ -1,3 +1,4 @@
+#include "passes/Calls.h"
 #include "passes/ChunkRewriter.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -127,9 +128,8 @@ void ChunkRewriter::makeCollect(Node &node, Operand source, size_t chunk, const 
                                   partialCount(count), partialTotal)),
       whole(controls, Access::Read)};
   const bool wasWidened = layout.isSharded() && source.dtype != weightType(format);
-  node.arguments = {
-      {.kind = Argument::Kind::Int, .integer = static_cast<int64_t>(wasWidened ? WeightFormat::F32 : format)},
-      {.kind = Argument::Kind::Bool, .integer = options.accumulate}};
+  node.arguments = {integer(static_cast<int64_t>(wasWidened ? WeightFormat::F32 : format)),
+                    {.kind = Argument::Kind::Bool, .integer = options.accumulate}};
   price(node);
   partialTotal += uncounted ? 0 : partialCount(count);
   made.collected = true;
@@ -165,7 +165,7 @@ void ChunkRewriter::appendUpdate(size_t chunk, const ChunkMember &member, const 
       flatView(rules, Access::Read, DType::U8, kRulePair.count, kRulePair.count * member.rule)};
   if (options.needsVerdict)
     node.operands.push_back(whole(verdict, Access::Read));
-  node.arguments = {{.kind = Argument::Kind::Int, .integer = static_cast<int64_t>(format)},
+  node.arguments = {integer(static_cast<int64_t>(format)),
                     {.kind = Argument::Kind::Bool, .integer = keepsWide()}};
   price(node);
   graph.append(std::move(node));
