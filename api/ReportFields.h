@@ -34,6 +34,7 @@ template <class Fields> void addReportFields(Fields &fields, const Report &repor
   fields["reduced_bytes"] = report.reducedBytes;
   fields["categories"] = report.categories;
   fields["solver_runs"] = report.solverRuns;
+  fields["plans_from_templates"] = report.plansFromTemplates;
   fields["capture_seconds"] = report.captureSeconds;
   fields["plan_seconds"] = report.planSeconds;
   fields["predicted_step_seconds"] = report.predictedStepSeconds;

@@ -2,6 +2,7 @@
 /// What the compiler makes of one step.
 #pragma once
 
+#include "compiler/Constants.h"
 #include "frontend/capture/Capture.h"
 #include "passes/planning/Planner.h"
 #include "passes/tiling/Tiling.h"
@@ -11,7 +12,7 @@ namespace memopt::compiler {
 struct Compiled {
   frontend::Captured captured; ///< Its graph is the chunked logical graph.
   ir::Graph planned;
-  std::vector<std::shared_ptr<void>> constants; ///< They keep the step's constants in the store.
+  ConstantHandles constants;
 
   // If the step runs within the plan of a larger one, these are that plan's.
   passes::PlanRequest request;

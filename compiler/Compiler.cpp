@@ -1,5 +1,6 @@
 #include "compiler/Compiler.h"
 
+#include "compiler/Measure.h"
 #include "compiler/Rewriter.h"
 #include "compiler/Settings.h"
 #include "compiler/StoredPlan.h"
@@ -10,9 +11,11 @@
 #include "support/Failure.h"
 #include "support/Size.h"
 
+#include "ir/Editing.h"
 #include "ir/verify/Verifier.h"
 #include "runtime/executor/Executor.h"
 #include "support/Ranges.h"
+#include <c10/core/DeviceGuard.h>
 #include <llvm/ADT/ScopeExit.h>
 #include <set>
 
@@ -41,12 +44,13 @@ struct TooLarge {
   passes::Footprint footprint;
 };
 
-/// All but the graph and its constants.
+/// All but the graph, its constants and its outlines.
 frontend::Captured withoutGraph(frontend::Captured &captured) {
   ir::Graph graph = std::exchange(captured.graph, {});
   frontend::Captured rest = captured;
   captured.graph = std::move(graph);
   rest.constants.clear();
+  rest.forwardOutline = rest.backwardOutline = nullptr;
   return rest;
 }
 
@@ -96,6 +100,7 @@ void Compiler::restart(std::vector<frontend::ModelTensor> tensors) {
   state = std::move(tensors);
   store.clear();
   ladder.clear();
+  templates.clear();
   isFirst = true;
   provisional = false;
   for (const frontend::ModelTensor &tensor : state) {
@@ -138,20 +143,36 @@ Compiled Compiler::compile(const Inputs &inputs, const StepKind &kind, bool afre
   const std::shared_ptr<void> preparing = progress.begin();
   afresh |= ladder.empty();
   store.dropUnusedConstants();
-  ladder.tick(options.checkInterrupt);
   if (kind.ownResidents)
     ladder.dropPlans();
   profiler->timing = afresh ? frontend::Timing::InStep : frontend::Timing::None;
-  profiler->forgetOldCalls();
+  profiler->guesses = !afresh || model->runsInEveryCall();
   lendScratch();
-  frontend::Captured captured = recording ? recording->captured() : captureStep(inputs, kind);
-  std::optional<Compiled> compiled = afresh ? std::nullopt : fitIntoLadder(captured, kind);
+  std::optional<Compiled> compiled;
+  std::optional<frontend::Captured> whole;
+  if (recording) {
+    whole = recording->captured();
+  } else if (afresh || model->runsInEveryCall()) {
+    whole = captureStep(inputs, kind);
+  } else {
+    const auto suffices = [&](const frontend::StepSoFar &forward) {
+      return (compiled = instantiate(forward, kind)).has_value();
+    };
+    whole = frontend::captureUnless(suffices, *model, state, inputs, kind.how, *profiler);
+  }
+  noteNewShape(/*isFromTemplate=*/!whole);
+  if (!whole)
+    return std::move(*compiled);
+  frontend::Captured &captured = *whole;
+  if (recording || (!afresh && !model->runsInEveryCall()))
+    profiler->complete(captured.graph);
+  compiled = afresh ? std::nullopt : fitIntoLadder(captured, kind);
   if (!compiled && !afresh)
     compiled = extendLadder(captured, kind);
   if (!compiled) {
     profiler->timing = frontend::Timing::InStep;
-    if (!afresh || recording)
-      profiler->retime(captured.graph);
+    if (!afresh)
+      profiler->complete(captured.graph);
     try {
       compiled = solveMovingToDisk({std::move(captured), 1, kind});
     } catch (const TooLarge &large) {
@@ -180,36 +201,117 @@ Rewriter Compiler::rewriterFor(frontend::Captured captured, const StepKind &kind
   return {std::move(captured), {*profiler, store, options, machine, kind, headroom}};
 }
 
-std::optional<Compiled> Compiler::fit(const frontend::Captured &captured, const StepKind &kind,
-                                      const Ladder::Match &match) {
-  if (!match.isWithin || !match.rung.serves(kind))
+/// `size` is the `batchBytes` of the step as it was captured. Leaves its graph in `step`.
+std::optional<Compiled> Compiler::fitLowered(Lowered &step, const Rung &rung, Bytes size) {
+  const Compiled &solved = *rung.solved;
+  std::optional<ir::Graph> planned =
+      passes::fitPlan(step.captured.graph, solved.captured.graph, solved.planned);
+  if (!planned || llvm::errorToBool(ir::verify(*planned, ir::Stage::Planned)))
     return std::nullopt;
-  const Compiled &solved = *match.rung.solved;
-  profiler->timing = frontend::Timing::None;
-  frontend::Captured own = captured;
-  passes::adoptNominalSizes(own.graph, match.rung.captured.graph, match.buffers);
-  Compiled fitted{.captured = withoutGraph(own),
+  if (const std::optional<Bytes> room = hostBudgetFor(step.captured.graph, solved.footprint);
+      room && solved.summary.host > *room + kRoomForConstants)
+    return std::nullopt;
+  for (const ir::Node &call : planned->nodes)
+    if (!call.operands.empty() &&
+        std::cmp_greater_equal(call.operands.back().buffer, solved.planned.buffers.size()))
+      pool.opsWithUnevenWorkspace.insert(call.op);
+  ladder.noteUse(rung);
+  return Compiled{.captured = withoutGraph(step.captured),
+                  .planned = std::move(*planned),
+                  .constants = step.constants,
                   .request = solved.request,
                   .footprint = solved.footprint,
                   .summary = solved.summary,
                   .spill = solved.spill,
-                  .tiles = solved.tiles};
+                  .tiles = solved.tiles,
+                  .isRoomy = movesActivations(solved) && size < passes::batchBytes(rung.captured.graph)};
+}
+
+std::optional<Compiled> Compiler::fit(const frontend::Captured &captured, const StepKind &kind,
+                                      const Ladder::Match &match) {
+  if (!match.isWithin || !match.rung.serves(kind))
+    return std::nullopt;
+  profiler->timing = frontend::Timing::None;
+  frontend::Captured own = captured;
+  passes::adoptNominalSizes(own.graph, match.rung.captured.graph, match.buffers);
+  Lowered step{withoutGraph(own), match.rung.solved->tiles};
   Rewriter rewriter = rewriterFor(std::move(own), kind);
-  std::optional<ir::Graph> logical = rewriter.lower(solved.tiles);
-  std::optional<ir::Graph> planned =
-      logical ? passes::fitPlan(*logical, solved.captured.graph, solved.planned) : std::nullopt;
-  if (!planned || llvm::errorToBool(ir::verify(*planned, ir::Stage::Planned)))
+  std::optional<ir::Graph> logical = rewriter.lower(step.tiles);
+  if (!logical)
     return std::nullopt;
-  fitted.captured.graph = std::move(*logical);
-  if (const std::optional<Bytes> room = requestFor(fitted, kind).hostBudget;
-      room && solved.summary.host > *room + kRoomForConstants)
+  step.captured.graph = std::move(*logical);
+  step.grids = rewriter.grids();
+  step.origins = std::move(rewriter.origins);
+  step.constants = std::move(rewriter.constants);
+  std::optional<Compiled> fitted = fitLowered(step, match.rung, passes::batchBytes(captured.graph));
+  if (!fitted)
     return std::nullopt;
-  fitted.planned = std::move(*planned);
-  fitted.constants = std::move(rewriter.constants);
-  fitted.isRoomy = movesActivations(solved) &&
-                   passes::batchBytes(captured.graph) < passes::batchBytes(match.rung.captured.graph);
-  ladder.noteUse(match.rung);
+  fitted->captured.graph = step.captured.graph;
+  if (captured.forwardOutline && !store.ranks()) {
+    step.captured.forwardOutline = captured.forwardOutline;
+    step.captured.backwardOutline = captured.backwardOutline;
+    templates.learn(std::move(step), kind);
+  }
   return fitted;
+}
+
+/// Empty unless the smallest plan that has room has a template that is sure of this shape.
+std::optional<Compiled> Compiler::instantiate(const frontend::StepSoFar &forward, const StepKind &kind) {
+  if (kind.ownResidents || store.ranks())
+    return std::nullopt;
+  const Bytes size = passes::batchBytes(forward.graph);
+  bool isSmallest = true;
+  for (const Rung *rung : ladder.withRoomFor(forward)) {
+    if (!rung->serves(kind)) {
+      isSmallest &= !rung->isCurrent;
+      continue;
+    }
+    if (isSmallest && movesActivations(*rung->solved) && wantsSmallerRung(size, *rung))
+      return std::nullopt; // That needs the whole step.
+    std::optional<Compiled> fitted;
+    bool wasTried = false;
+    templates.instantiate(forward, kind, rung->solved->tiles, [&](Lowered step) {
+      wasTried = true;
+      for (ir::Node &call : step.captured.graph.nodes)
+        if (pool.opsWithUnevenWorkspace.contains(call.op))
+          ir::markUnmeasured(call);
+      step.constants.merge(addConstants(store, std::exchange(step.captured.constants, {})));
+      if (measureCalls(step.captured.graph, *profiler, options.notice))
+        fitted = fitLowered(step, *rung, size);
+      if (fitted)
+        fitted->captured.graph = std::move(step.captured.graph);
+      return fitted.has_value();
+    });
+    if (fitted || !wasTried)
+      return fitted;
+    isSmallest = false;
+  }
+  return std::nullopt;
+}
+
+std::optional<Compiled> Compiler::fromTemplate(const frontend::Recording &recording, const StepKind &kind,
+                                               const std::function<void()> &freeArena) {
+  const std::optional<frontend::StepSoFar> forward = recording.soFar();
+  std::optional<Compiled> compiled;
+  if (forward)
+    record(freeArena, [&] { compiled = instantiate(*forward, kind); });
+  if (!compiled ||
+      (!recording.backwardKey.empty() && recording.backwardKey != compiled->captured.backwardKey))
+    return std::nullopt;
+  noteNewShape(/*isFromTemplate=*/true);
+  return compiled;
+}
+
+void Compiler::noteNewShape(bool isFromTemplate) {
+  instances += isFromTemplate ? 1 : 0;
+  profiler->forgetOldCalls();
+  ladder.tick(isFromTemplate, options.checkInterrupt);
+}
+
+bool Compiler::wantsSmallerRung(Bytes size, const Rung &rung) const {
+  return !store.ranks() && !ladder.isSolving() &&
+         static_cast<double>(size.count) <=
+             kWorthOwnRung * static_cast<double>(passes::batchBytes(rung.captured.graph).count);
 }
 
 /// Takes the smallest plan that has room.
@@ -244,7 +346,7 @@ std::optional<Compiled> Compiler::extendLadder(const frontend::Captured &capture
     const double headroom = kind.how.train ? kHeadroom : std::clamp(roomy, kHeadroom, kMostHeadroom);
     rung = {captured, headroom, kind};
     passes::expectGrowth(rung.captured.graph, top.rung.captured.graph, top.buffers, headroom);
-    profiler->retime(rung.captured.graph);
+    profiler->complete(rung.captured.graph);
     // What stays resident must leave room for the largest batch, so that batch chooses it. But residents move
     // by way of the host, which must then hold all of the state.
     const bool canMove = !pool.hostRoom() || store.hostBytesBeside({}) <= *pool.hostRoom();
@@ -271,15 +373,12 @@ std::optional<Compiled> Compiler::extendLadder(const frontend::Captured &capture
 /// A short batch should not pay for the offloading that a long one needs.
 void Compiler::solveSmallerRung(const frontend::Captured &captured, const StepKind &kind,
                                 const Ladder::Match &match) {
-  const auto sizeOf = [](const frontend::Captured &step) {
-    return static_cast<double>(passes::batchBytes(step.graph).count);
-  };
-  if (store.ranks() || ladder.isSolving() || sizeOf(captured) > kWorthOwnRung * sizeOf(match.rung.captured))
+  if (!wantsSmallerRung(passes::batchBytes(captured.graph), match.rung))
     return;
   Rung rung{captured, kHeadroom, kind};
   passes::expectGrowth(rung.captured.graph, match.rung.captured.graph, match.buffers, kHeadroom);
   profiler->timing = frontend::Timing::Rough;
-  profiler->retime(rung.captured.graph);
+  profiler->complete(rung.captured.graph);
   Rewriter rewriter = rewriterFor(rung.captured, kind, kHeadroom);
   std::vector<Compiled> candidates = candidatesFor(rung, rewriter, rewriter.candidates(planningBudget));
   if (candidates.empty())
@@ -360,6 +459,7 @@ Compiled Compiler::solve(Rung rung) {
 
   ir::Graph logical = std::move(compiled.captured.graph);
   compiled.captured = withoutGraph(rung.captured);
+  rung.captured.forwardOutline = rung.captured.backwardOutline = nullptr;
   compiled.captured.graph = std::move(logical);
   compiled.constants = rewriter.constants;
   if (std::exchange(isFirst, false))
@@ -384,13 +484,17 @@ frontend::Captured Compiler::capture(const Inputs &inputs, frontend::StepOptions
   while (provisional && keepInFp32(captured.weightUses))
     captured = once();
   dropSources();
+  if (profiler->guesses)
+    profiler->complete(captured.graph);
   return captured;
 }
 
 void Compiler::record(const std::function<void()> &freeArena, llvm::function_ref<void()> work) {
-  const std::shared_ptr<void> active = pool.device().activate();
+  // Not on the compute lane, where a copy that the model makes for itself would wait for the last step.
+  const c10::DeviceGuard onDevice(pool.device().where());
   const auto forget = llvm::make_scope_exit([this] { profiler->findScratch = nullptr; });
   profiler->timing = frontend::Timing::None;
+  profiler->guesses = true;
   const std::shared_ptr<void> preparing = progress.begin();
   profiler->findScratch = [&] {
     freeArena();
@@ -493,12 +597,16 @@ passes::PlanRequest Compiler::requestFor(const Compiled &compiled, const StepKin
                                 if (options.checkInterrupt)
                                   options.checkInterrupt();
                               }};
-  if (const std::optional<Bytes> room = hostRoom()) {
-    request.hostBudget = *room - store.hostBytesBeside(compiled.captured.graph);
-    if (pool.device().where().is_cpu())
-      *request.hostBudget -= std::min(planningBudget, compiled.footprint.resident);
-  }
+  request.hostBudget = hostBudgetFor(compiled.captured.graph, compiled.footprint);
   return request;
+}
+
+std::optional<Bytes> Compiler::hostBudgetFor(const ir::Graph &logical, const passes::Footprint &footprint) {
+  const std::optional<Bytes> room = hostRoom();
+  if (!room)
+    return std::nullopt;
+  const Bytes arena = pool.device().where().is_cpu() ? std::min(planningBudget, footprint.resident) : Bytes{};
+  return *room - store.hostBytesBeside(logical) - arena;
 }
 
 bool Compiler::restore(Compiled &compiled) const {

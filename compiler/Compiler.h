@@ -6,6 +6,7 @@
 #include "compiler/Ladder.h"
 #include "compiler/Progress.h"
 #include "compiler/Search.h"
+#include "compiler/Template.h"
 #include "frontend/capture/Recording.h"
 
 namespace memopt::compiler {
@@ -32,11 +33,20 @@ public:
   void recordBackward(frontend::Recording &recording, const StepKind &kind,
                       const std::function<void()> &freeArena);
 
+  /// A plan for a recording's shape that needs neither its backward pass nor the passes, if a template has
+  /// one. `freeArena` is as above.
+  std::optional<Compiled> fromTemplate(const frontend::Recording &recording, const StepKind &kind,
+                                       const std::function<void()> &freeArena);
+
   /// No later step will be fitted into an earlier plan.
-  void forgetPlans() { ladder.dropPlans(); }
+  void forgetPlans() {
+    ladder.dropPlans();
+    templates.clear();
+  }
 
   /// How often the solver has searched for a plan.
   int64_t solverRuns() const { return searches; }
+  int64_t plansFromTemplates() const { return instances; }
 
   /// Gives the store a layout, in the order of the model's tensors, if no capture has.
   void layOutAsDeclared();
@@ -75,6 +85,7 @@ private:
   frontend::Captured captureStep(const Inputs &inputs, const StepKind &kind);
   Compiled solveMovingToDisk(Rung rung);
   passes::PlanRequest requestFor(const Compiled &compiled, const StepKind &kind);
+  std::optional<Bytes> hostBudgetFor(const ir::Graph &logical, const passes::Footprint &footprint);
   bool restore(Compiled &compiled) const;
   Rewriter rewriterFor(frontend::Captured captured, const StepKind &kind, double headroom = 1);
   std::vector<Compiled> candidatesFor(const Rung &rung, Rewriter &rewriter,
@@ -82,6 +93,10 @@ private:
   Compiled solve(Rung rung);
   std::optional<Compiled> fit(const frontend::Captured &captured, const StepKind &kind,
                               const Ladder::Match &match);
+  std::optional<Compiled> fitLowered(Lowered &step, const Rung &rung, Bytes size);
+  std::optional<Compiled> instantiate(const frontend::StepSoFar &forward, const StepKind &kind);
+  void noteNewShape(bool isFromTemplate);
+  bool wantsSmallerRung(Bytes size, const Rung &rung) const;
   std::optional<Compiled> fitIntoLadder(const frontend::Captured &captured, const StepKind &kind);
   std::optional<Compiled> extendLadder(const frontend::Captured &captured, const StepKind &kind);
   void solveSmallerRung(const frontend::Captured &captured, const StepKind &kind, const Ladder::Match &match);
@@ -97,6 +112,8 @@ private:
   std::atomic<int64_t> searches = 0;
   Progress progress{options.progress};
   Ladder ladder;
+  Templates templates;
+  int64_t instances = 0;
   frontend::AsGiven asGiven; ///< What recordings have needed so far, so that the model seldom runs twice.
   bool isFirst = true;
   bool provisional = false;

@@ -5,8 +5,9 @@ namespace {
 
 constexpr size_t kMostRungs = 16;
 
-/// About as many new shapes as are captured and run while the solver searches once.
-constexpr int kTicksToSolve = 6;
+/// About as many new shapes as are made from templates and run while the solver searches once, and how many
+/// of them take as long as one that goes through the passes.
+constexpr int kTicksToSolve = 18, kTicksForPasses = 3;
 
 constexpr std::chrono::milliseconds kWaitBetweenChecks{20};
 
@@ -17,13 +18,27 @@ bool Rung::serves(const StepKind &wanted) const {
          kind.update.needsStats == wanted.update.needsStats;
 }
 
-std::vector<Ladder::Match> Ladder::find(const ir::Graph &captured) {
-  std::vector<std::pair<Bytes, Rung *>> rising;
+std::vector<Rung *> Ladder::rising() {
+  std::vector<std::pair<Bytes, Rung *>> sized;
   for (Rung &rung : rungs)
-    rising.emplace_back(passes::batchBytes(rung.captured.graph), &rung);
-  std::ranges::stable_sort(rising, {}, &std::pair<Bytes, Rung *>::first);
+    sized.emplace_back(passes::batchBytes(rung.captured.graph), &rung);
+  std::ranges::stable_sort(sized, {}, &std::pair<Bytes, Rung *>::first);
+  const auto sorted = llvm::make_second_range(sized);
+  return {sorted.begin(), sorted.end()};
+}
+
+std::vector<Rung *> Ladder::withRoomFor(const frontend::StepSoFar &forward) {
+  std::vector<Rung *> found = rising();
+  std::erase_if(found, [&](const Rung *rung) {
+    return rung->captured.forwardCalls != forward.rest.forwardCalls ||
+           !passes::startsWithin(forward.graph, forward.rest.forwardCalls, rung->captured.graph);
+  });
+  return found;
+}
+
+std::vector<Ladder::Match> Ladder::find(const ir::Graph &captured) {
   std::vector<Match> matches;
-  for (const auto &[size, rung] : rising)
+  for (Rung *rung : rising())
     if (const std::optional<passes::BufferMap> buffers = passes::matchBuffers(captured, rung->captured.graph))
       matches.push_back({*rung, *buffers, passes::isWithin(captured, rung->captured.graph, *buffers)});
   return matches;
@@ -68,8 +83,11 @@ void Ladder::solveInBackground(Rung rung, std::function<Compiled(std::function<v
                 std::async(std::launch::async, std::move(solve), checkCancelled)};
 }
 
-void Ladder::tick(const std::function<void()> &checkInterrupt) {
-  if (!background || --background->ticksLeft > 0)
+void Ladder::tick(bool isFromTemplate, const std::function<void()> &checkInterrupt) {
+  if (!background)
+    return;
+  background->ticksLeft -= isFromTemplate ? 1 : kTicksForPasses;
+  if (background->ticksLeft > 0)
     return;
   while (background->solved.wait_for(kWaitBetweenChecks) == std::future_status::timeout)
     if (checkInterrupt)

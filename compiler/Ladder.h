@@ -44,6 +44,9 @@ public:
   /// `add`.
   std::vector<Match> find(const ir::Graph &captured);
 
+  /// The same for a step of which only the forward pass is known, and only the rungs that have room for that.
+  std::vector<Rung *> withRoomFor(const frontend::StepSoFar &forward);
+
   /// Whether the step takes more memory than every rung has room for, whatever calls those make.
   bool isLargest(const frontend::Captured &step) const;
 
@@ -61,7 +64,7 @@ public:
 
   /// Counts a new shape. A background search joins the ladder a fixed number of those after it began, even if
   /// that means waiting, so that the same batches get the same plans in every run.
-  void tick(const std::function<void()> &checkInterrupt);
+  void tick(bool isFromTemplate, const std::function<void()> &checkInterrupt);
 
 private:
   struct Background {
@@ -70,6 +73,7 @@ private:
     std::future<Compiled> solved;
   };
 
+  std::vector<Rung *> rising();
   void cancel();
 
   std::list<Rung> rungs; ///< The last used is last.

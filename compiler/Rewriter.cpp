@@ -1,21 +1,14 @@
 #include "compiler/Rewriter.h"
 
-#include "frontend/capture/ConstantFolding.h"
+#include "compiler/Measure.h"
 #include "ir/Editing.h"
-#include "ir/fusion/Program.h"
 #include "passes/Pipeline.h"
 #include "passes/planning/Fit.h"
-#include "runtime/Tensors.h"
-#include "runtime/fusion/FusedOperator.h"
 #include "support/Failure.h"
 #include "support/Ranges.h"
 #include "support/Resources.h"
 
 #include <llvm/ADT/STLExtras.h>
-#include <llvm/ADT/StringExtras.h>
-#include <llvm/Support/xxhash.h>
-
-#include <atomic>
 #include <llvm/Support/SaveAndRestore.h>
 
 namespace memopt::compiler {
@@ -32,68 +25,6 @@ constexpr int kTilesPerBudget[] = {12, 48};
 /// copies.
 constexpr int kLaterCallsPerBudget = 4;
 
-/// Any time above zero marks a call as measured.
-constexpr Seconds kUntimed{1e-6};
-
-/// Gives an unmeasured call its allocations, workspace and time. Returns whether its kernel makes the
-/// results that the rewrite expected.
-bool measureCall(ir::Graph &graph, ir::Node &call, frontend::Profiler &profiler) {
-  std::erase_if(call.operands, [](const ir::Operand &view) { return view.access == ir::Access::Workspace; });
-  const bool isFused = call.op == fusion::kOperator; // It is given its results, and does not allocate them.
-  ir::Node bare = call;
-  std::erase_if(bare.operands,
-                [&](const ir::Operand &view) { return isFused ? view.changes() : view.result >= 0; });
-  const bool canRun = llvm::none_of(call.operands, [&](const ir::Operand &view) {
-    return profiler.isOversized({ir::elementCount(view) * ir::elementSize(view.dtype)});
-  });
-  const frontend::Profile &profile =
-      isFused && (profiler.timing == frontend::Timing::None || !canRun)
-          ? frontend::Profile{.workspace = fusion::workspaceOf(call, profiler.where()), .time = kUntimed}
-          : profiler.profile(graph, bare);
-  for (ir::Operand &view : call.operands) {
-    if (isFused || view.result < 0)
-      continue;
-    const frontend::ProfiledResult &made = profile.results.at(view.result);
-    if (made.kind != frontend::ProfiledResult::Kind::Fresh || made.view.dtype != view.dtype ||
-        !ir::sameLayout(made.view, view))
-      return false;
-    view.request = made.view.request;
-    graph.buffers[view.buffer].size = made.size;
-  }
-  if (profile.workspace > Bytes{})
-    call.operands.push_back(ir::flatView(graph.addBuffer({profile.workspace, ir::Role::Temporary}),
-                                         ir::Access::Workspace, ir::DType::U8, profile.workspace.count));
-  call.time = profile.time;
-  call.syncs = !isFused && profile.syncs;
-  return true;
-}
-
-/// If no kernel can be generated, the user hears of it once.
-bool prepareFusedKernels(const ir::Graph &graph, c10::Device device, const Notice &notice) {
-  try {
-    fusion::prepareKernels(graph, device);
-    return true;
-  } catch (const std::exception &error) {
-    static std::atomic_flag told;
-    if (!told.test_and_set())
-      notice("operators run unfused, because " +
-             llvm::StringRef(runtime::causeOf(error)).split('\n').first.str());
-    return false;
-  }
-}
-
-/// Points each constant at its buffer, which passes renumber, and drops those that have none.
-void matchConstants(const ir::Graph &graph, std::vector<runtime::StateTensor> &constants) {
-  std::map<llvm::StringRef, ir::BufferId> named;
-  for (ir::BufferId id = 0; id < std::ssize(graph.buffers); ++id)
-    if (graph.buffers[id].role == ir::Role::Constant)
-      named[graph.buffers[id].name] = id;
-  std::erase_if(constants,
-                [&](const runtime::StateTensor &constant) { return !named.contains(constant.name); });
-  for (runtime::StateTensor &constant : constants)
-    constant.view.buffer = named.at(constant.name);
-}
-
 /// Until they are chunked, tensors that overlap are separate buffers. A rewrite that moves or merges reads
 /// would not see that a write to one changes the other.
 bool writesSharedMemory(const ir::Graph &graph, const runtime::Store &store) {
@@ -104,38 +35,6 @@ bool writesSharedMemory(const ir::Graph &graph, const runtime::Store &store) {
              store.tensor(buffer.role, buffer.name).sharesMemory();
     });
   });
-}
-
-/// Computes those of the buffers `ids` that it can, adds them to `constants`, and returns their names there.
-std::map<ir::BufferId, std::string> foldInto(std::vector<runtime::StateTensor> &constants,
-                                             const ir::Graph &graph, llvm::ArrayRef<ir::BufferId> ids) {
-  matchConstants(graph, constants);
-  std::ranges::sort(constants, {}, [](const runtime::StateTensor &constant) { return constant.view.buffer; });
-  std::map<ir::BufferId, std::string> names;
-  std::vector<runtime::StateTensor> folded;
-  std::vector<ir::Operand> views;
-  for (ir::BufferId id : ids)
-    views.push_back(ir::flatView(id, ir::Access::Read, ir::DType::U8, graph.buffers[id].size.count));
-  const std::vector<ir::Users> users = ir::findUsers(graph);
-  const auto fold = [&](llvm::ArrayRef<ir::Operand> wanted) {
-    const auto writersOf = [&](ir::BufferId id) { return llvm::ArrayRef<size_t>(users[id].writers); };
-    return frontend::foldConstants(graph, writersOf, constants, wanted);
-  };
-  // Together they share work, as the times of an unrolled loop do. If that fails, some may still fold alone.
-  const auto all = fold(views);
-  for (size_t index = 0; index < views.size(); ++index) {
-    const ir::Operand &bytes = views[index];
-    const auto alone = all ? std::nullopt : fold(bytes);
-    if (!all && !alone)
-      continue;
-    const at::Tensor &value = all ? (*all)[index] : alone->front();
-    const llvm::StringRef contents(static_cast<const char *>(value.const_data_ptr()), value.nbytes());
-    const std::string &name = names[bytes.buffer] =
-        "folded-" + llvm::utohexstr(llvm::xxHash64(contents)) + "-" + std::to_string(contents.size());
-    folded.push_back({name, ir::Role::Constant, std::nullopt, bytes, c10::kByte, value});
-  }
-  llvm::append_range(constants, folded);
-  return names;
 }
 
 void requireSound(llvm::Error error) {
@@ -160,16 +59,25 @@ Rewriter::Rewriter(frontend::Captured captured, const Context &context)
     passContext.forbidden |= passes::Pass::kChangesRounding;
   if (writesSharedMemory(cleaned, context.store))
     passContext.forbidden |= passes::Pass::kMovesReads;
-  // A model that counts its steps would get new constants in every step.
-  const bool folds = captured.assignments.empty();
+  // A model that counts its steps would get new constants in every step. A recording would have to compute
+  // them on the host for each new shape, while the device waits.
+  const bool folds = captured.assignments.empty() && captured.forwardKey.empty();
+  for (const auto &constant : llvm::enumerate(captured.constants))
+    origins[constant.value().name].push_back({false, static_cast<int64_t>(constant.index())});
   passes::PassContext simplifying = passContext;
   simplifying.evaluate = [&](const ir::Graph &graph, llvm::ArrayRef<ir::BufferId> ids) {
-    return folds ? foldInto(captured.constants, graph, ids) : std::map<ir::BufferId, std::string>{};
+    std::map<ir::BufferId, std::string> names;
+    if (!folds || ids.empty())
+      return names;
+    names = foldInto(captured.constants, graph, ids);
+    const std::vector<ir::Users> users = ir::findUsers(graph);
+    for (const auto &[id, name] : names)
+      origins[name].push_back({true, graph.nodes[users[id].writers.front()].id});
+    return names;
   };
   requireSound(passes::runGroup(passes::Pass::Group::Simplify, cleaned, simplifying));
   matchConstants(cleaned, captured.constants);
-  for (runtime::StateTensor &constant : captured.constants)
-    constants.push_back(context.store.addConstant(std::move(constant)));
+  constants = addConstants(context.store, captured.constants);
 }
 
 Bytes Rewriter::Round::widest() const { return largestOf(chains, &passes::RowChain::widest); }
@@ -208,23 +116,7 @@ Bytes Rewriter::largestCallBesideFirstRound() {
 }
 
 bool Rewriter::measure(ir::Graph &graph) const {
-  const auto isNewlyFused = [](const ir::Node &call) {
-    return call.op == fusion::kOperator && ir::isUnmeasured(call);
-  };
-  if (llvm::any_of(graph.nodes, isNewlyFused) &&
-      !prepareFusedKernels(graph, context.profiler.where(), context.options.notice))
-    return false;
-  try {
-    for (ir::Node &call : graph.nodes)
-      if ((isNewlyFused(call) || (ir::isUnmeasured(call) && !ir::atenName(call).empty())) &&
-          !measureCall(graph, call, context.profiler))
-        return false;
-  } catch (const c10::Error &) {
-    return false;
-  }
-  ir::dropUnusedBuffers(graph);
-  ir::numberVersions(graph);
-  return true;
+  return measureCalls(graph, context.profiler, context.options.notice);
 }
 
 std::optional<ir::Graph> Rewriter::lower(passes::TileCounts tiles) {

@@ -3,6 +3,7 @@
 /// calls on the device, and chooses the tile counts that are worth planning. See docs/rewrites.md.
 #pragma once
 
+#include "compiler/Constants.h"
 #include "compiler/StepKind.h"
 #include "frontend/capture/Capture.h"
 #include "passes/Pass.h"
@@ -49,8 +50,11 @@ public:
   /// The graph alone, with no headroom. Empty if a kernel refuses its tiles.
   std::optional<ir::Graph> lower(passes::TileCounts tiles);
 
-  /// While these live, the store has the step's constants.
-  std::vector<std::shared_ptr<void>> constants;
+  /// Those of the graph that was lowered last.
+  const std::vector<passes::TileGrid> &grids() const { return passContext.grids; }
+
+  ConstantHandles constants;
+  ConstantOrigins origins;
 
 private:
   /// The chains of the first round or of the later ones, and the counts above 1 to try for them.

@@ -11,6 +11,7 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/_slow_conv2d_backward.h>
 #include <ATen/ops/convolution_backward.h>
+#include <ATen/ops/ctc_loss.h>
 #include <ATen/ops/masked_scatter_backward.h>
 #include <ATen/ops/max_pool1d_with_indices.h>
 #include <ATen/ops/one_hot.h>
@@ -97,17 +98,15 @@ template <bool largest> at::Tensor extreme(const at::Tensor &values) {
 
 /// These operators are made of others, but read their lengths or indices through a pointer on the host.
 void readLengthsOnHost(const c10::OperatorHandle &op, torch::jit::Stack &stack) {
-  for (const char *name :
-       {"input_lengths", "target_lengths", "lengths", "batch_sizes", "tensor_indices_or_sections"}) {
+  for (const char *name : {"lengths", "batch_sizes", "tensor_indices_or_sections"}) {
     if (!op.schema().argumentIndexWithName(name))
       continue;
     c10::IValue &value = argument(op, stack, name);
     interceptor().keepingFailures([&] {
       const at::Tensor onHost = interceptor().valueOf(value.toTensor());
-      // They would make these two copies themselves, and so bring the values back to the device.
+      // They would make this copy themselves, and so bring the values back to the device.
       const runtime::PlainDispatch plain;
-      const bool widens = op.schema().name() == "aten::ctc_loss" && onHost.scalar_type() == c10::kInt;
-      value = (widens ? onHost.to(c10::kLong) : onHost).contiguous();
+      value = onHost.contiguous();
     });
   }
 }
@@ -116,6 +115,22 @@ void callWithLengthsOnHost(const c10::OperatorHandle &op, torch::jit::Stack *sta
   const c10::impl::ExcludeDispatchKeyGuard below(kRewriteKey);
   readLengthsOnHost(op, *stack);
   op.callBoxed(stack);
+}
+
+/// On a GPU, ATen would look at the lengths' tensors again, to ask whether cuDNN can take them.
+at::Tensor ctcLoss(const at::Tensor &scores, const at::Tensor &targets, const at::Tensor &inputLengths,
+                   const at::Tensor &targetLengths, int64_t blank, int64_t reduction, bool zeroInfinity) {
+  const c10::impl::ExcludeDispatchKeyGuard below(kRewriteKey);
+  const auto read = [](const at::Tensor &lengths) {
+    TORCH_CHECK(c10::isIntegralType(lengths.scalar_type(), false), "ctc_loss's lengths must be integral");
+    at::Tensor values;
+    interceptor().keepingFailures([&] { values = interceptor().valueOf(lengths); });
+    const runtime::PlainDispatch plain;
+    values = values.to(c10::kLong).contiguous();
+    return std::vector(values.const_data_ptr<int64_t>(), values.const_data_ptr<int64_t>() + values.numel());
+  };
+  return at::ctc_loss(scores, targets, read(inputLengths), read(targetLengths), blank, reduction,
+                      zeroInfinity);
 }
 
 /// On the CPU and without gradients, ATen pools through raw pointers instead.
@@ -232,12 +247,13 @@ void registerRewrites() {
   for (const std::string cell : {"lstm", "gru", "rnn_tanh", "rnn_relu"})
     for (const char *overload : {".input", ".data"})
       aten.impl((cell + overload).c_str(), torch::CppFunction::makeFromBoxedFunction<&prepareRecurrence>());
-  for (const char *name : {"ctc_loss.Tensor", "tensor_split.tensor_indices_or_sections",
-                           "_pack_padded_sequence", "_pack_padded_sequence_backward", "_pad_packed_sequence"})
+  for (const char *name : {"tensor_split.tensor_indices_or_sections", "_pack_padded_sequence",
+                           "_pack_padded_sequence_backward", "_pad_packed_sequence"})
     aten.impl(name, torch::CppFunction::makeFromBoxedFunction<&callWithLengthsOnHost>());
   for (const char *name : {"detach", "view.dtype"})
     aten.impl(name, torch::CppFunction::makeFromBoxedFunction<&trackView>());
   aten.impl("scaled_dot_product_attention", TORCH_FN(attention))
+      .impl("ctc_loss.Tensor", TORCH_FN(ctcLoss))
       .impl("max_pool1d", TORCH_FN(maxPool1d))
       .impl("masked_scatter_backward", TORCH_FN(maskedScatterBackward))
       .impl("one_hot", TORCH_FN(oneHot))

@@ -40,14 +40,27 @@ std::vector<Argument> castArguments(DType dtype) {
   return {operandAt(0), dtypeArgument(dtype), {}, {}, {}, {.kind = Kind::Bool}, {}};
 }
 
-void writeKey(llvm::raw_ostream &out, const std::vector<Argument> &arguments) {
+void appendKey(std::string &key, llvm::ArrayRef<int64_t> numbers) {
+  key.append(reinterpret_cast<const char *>(numbers.data()), numbers.size() * sizeof(int64_t));
+}
+
+void appendKey(std::string &key, const std::vector<Argument> &arguments) {
   for (const Argument &argument : arguments) {
-    out << static_cast<int>(argument.kind) << ',' << static_cast<int>(argument.dtype) << ','
-        << argument.integer << ',' << std::bit_cast<uint64_t>(argument.real) << ',' << argument.text.size()
-        << ',' << argument.text << '[';
-    writeKey(out, argument.items);
-    out << ']';
+    key += static_cast<char>(argument.kind);
+    if (argument.kind == Kind::None)
+      continue;
+    const auto count = static_cast<int64_t>(argument.text.size() + argument.items.size());
+    appendKey(key, {count << 8 | static_cast<int64_t>(argument.dtype), argument.integer,
+                    std::bit_cast<int64_t>(argument.real)});
+    key += argument.text;
+    appendKey(key, argument.items);
   }
+}
+
+void addWorkspace(Graph &graph, Node &call, Bytes size) {
+  call.operands.push_back(
+      flatView(graph.addBuffer({size, Role::Temporary}), Access::Workspace, DType::U8, size.count));
+  call.operands.back().version = 1;
 }
 
 Node callLike(const Node &origin, std::string op, std::vector<Argument> arguments) {

@@ -26,8 +26,9 @@ Argument dtypeArgument(DType dtype);
 /// The arguments of an `aten._to_copy` of operand 0.
 std::vector<Argument> castArguments(DType dtype);
 
-/// Writes text that is equal only for equal arguments.
-void writeKey(llvm::raw_ostream &out, const std::vector<Argument> &arguments);
+/// These append bytes that are equal only for equal values.
+void appendKey(std::string &key, const std::vector<Argument> &arguments);
+void appendKey(std::string &key, llvm::ArrayRef<int64_t> numbers);
 
 /// LibTorch's number for the row-major memory format.
 inline constexpr int64_t kContiguousFormat = 0;
@@ -44,6 +45,8 @@ bool isTransient(const Buffer &buffer);
 inline BufferId addTransient(Graph &graph, Bytes size, Phase phase) {
   return graph.addBuffer({size, phase == Phase::Forward ? Role::Activation : Role::Temporary});
 }
+
+void addWorkspace(Graph &graph, Node &call, Bytes size);
 
 inline bool isBuiltin(const Node &call) { return llvm::StringRef(call.op).split('.').first == "memopt"; }
 inline bool isResult(const Operand &view) { return view.changes() && view.access != Access::Workspace; }

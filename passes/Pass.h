@@ -25,6 +25,7 @@ struct PassContext {
   const ir::ChunkLayout *layout = nullptr; ///< The model's. Without one, `chunk` lays out the graph.
   /// How many tiles `tile` makes. It sets these to 1 if a kernel refuses them. By default the budget decides.
   std::optional<TileCounts> tiles;
+  std::vector<TileGrid> grids; ///< What `tile` has cut.
   /// Runs each unmeasured call for its allocations, workspace and time. Returns false if a kernel refuses its
   /// call, or does not make the results that the pass expected.
   std::function<bool(ir::Graph &)> measure;

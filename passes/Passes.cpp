@@ -57,6 +57,7 @@ Error runConstants(Graph &graph, PassContext &context) {
 }
 
 Error runTile(Graph &graph, PassContext &context) {
+  context.grids.clear();
   if (context.tiles == TileCounts{})
     return Error::success();
   Chains chains{findRowChains(graph)};
@@ -64,8 +65,8 @@ Error runTile(Graph &graph, PassContext &context) {
     chains.later = findLaterChains(graph, chains.first);
   const Graph whole = graph;
   const auto tryTiles = [&](TileCounts counts, bool wideProducts) {
-    std::optional<Graph> tiled =
-        rewritten(whole, context, [&](Graph &changed) { tile(changed, chains, counts, wideProducts); });
+    std::optional<Graph> tiled = rewritten(
+        whole, context, [&](Graph &changed) { context.grids = tile(changed, chains, counts, wideProducts); });
     if (tiled)
       graph = std::move(*tiled);
     return tiled.has_value();

@@ -4,6 +4,7 @@
 #include "runtime/Tensors.h"
 
 #include <ATen/ops/empty.h>
+#include <llvm/ADT/DenseMap.h>
 
 namespace memopt::engine {
 
@@ -25,12 +26,26 @@ at::Tensor OutsideMemory::addOutput(const frontend::Port &port) {
   return runtime::tensorOn(bytes.storage(), port.view);
 }
 
-void OutsideMemory::addInput(const frontend::Port &port, const at::Tensor &value) {
+void OutsideMemory::borrowInputs(llvm::ArrayRef<frontend::Port> ports, std::vector<at::Tensor> values) {
+  std::erase_if(values, [](const at::Tensor &value) { return !value.defined(); });
+  llvm::DenseMap<ir::BufferId, int> sharers;
+  for (const frontend::Port &port : ports)
+    ++sharers[port.view.buffer];
+  for (const auto &[port, value] : llvm::zip(ports, values))
+    if (!port.storageStart && sharers[port.view.buffer] == 1 && liesAs(value, port) && value.numel() > 0)
+      addInput(port, value);
+}
+
+bool OutsideMemory::liesAs(const at::Tensor &value, const frontend::Port &port) const {
   ir::Operand view = runtime::viewOf(value, port.view.buffer);
   view.offset = 0;
+  return view == port.view && value.device() == device && !value.is_conj() && !value.is_neg() &&
+         !value._is_zerotensor();
+}
+
+void OutsideMemory::addInput(const frontend::Port &port, const at::Tensor &value) {
   at::Tensor &kept = tensors[port.buffer] = value;
-  if (view != port.view || value.device() != device || value.is_conj() || value.is_neg() ||
-      value._is_zerotensor()) {
+  if (!liesAs(value, port)) {
     const at::Tensor bytes =
         at::empty({runtime::extent(port.view).count}, at::TensorOptions(device).dtype(c10::kByte));
     kept = runtime::tensorOn(bytes.storage(), port.view).copy_(value);

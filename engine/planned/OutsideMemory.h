@@ -18,9 +18,14 @@ public:
   /// Copies `value` only if it is not laid out as the port is.
   void addInput(const frontend::Port &port, const at::Tensor &value);
 
+  /// Adds those of the inputs that the plan can read where they are.
+  void borrowInputs(llvm::ArrayRef<frontend::Port> ports, std::vector<at::Tensor> values);
+
   const runtime::Executor::Outside &addresses() const { return starts; }
 
 private:
+  bool liesAs(const at::Tensor &value, const frontend::Port &port) const;
+
   const ir::Graph &plan;
   c10::Device device;
   std::map<std::string, at::Tensor> tensors;

@@ -92,23 +92,24 @@ void PlanRunner::writeControls(const Plan &plan, std::optional<bool> firstBatch)
                                  offsetof(UpdateSettings, kind) + sizeof(Optimizer));
 }
 
-void PlanRunner::runDeferredUpdate() {
+void PlanRunner::runDeferredUpdate(runtime::Stop stop) {
   if (const PlanPtr plan = pending) {
     activate(plan);
     writeControls(*plan);
     pending.reset();
     plan->executor->begin(runtime::kDeferredUpdate);
-    plan->executor->runTo(runtime::Stop::End);
+    plan->executor->runTo(stop);
   }
 }
 
-void PlanRunner::begin(Plan &plan, const Inputs &inputs, runtime::Parts parts) {
+void PlanRunner::begin(Plan &plan, const Inputs &inputs, runtime::Parts parts,
+                       const runtime::Executor::Outside &outside) {
   auto port = plan.compiled.captured.inputs.begin();
   for (const at::Tensor &input : runtime::tensorsIn(inputs)) {
     if (!input.defined() || ranks.share().isIdle())
       continue;
     const runtime::PlainDispatch plain;
-    if (std::byte *home = plan.executor->home(port->buffer))
+    if (std::byte *home = outside.contains(port->buffer) ? nullptr : plan.executor->home(port->buffer))
       runtime::copyInto(runtime::tensorAt(home, port->view, c10::kCPU),
                         port->storageStart ? frontend::bytesOfStorage(input).narrow(
                                                  0, port->storageStart->count, port->view.sizes[0])

@@ -24,8 +24,10 @@ public:
   /// The profiler is about to use the arena.
   void lendArena() { inArena.reset(); }
 
-  /// Starts a run of the active `plan`, which also makes the updates that its last run deferred.
-  void begin(Plan &plan, const Inputs &inputs, runtime::Parts parts);
+  /// Starts a run of the active `plan`, which also makes the updates that its last run deferred. Inputs go
+  /// to their homes, unless they are `outside`.
+  void begin(Plan &plan, const Inputs &inputs, runtime::Parts parts,
+             const runtime::Executor::Outside &outside);
   /// Starts a run of the update alone. `squares` is the squared norm of the gradients in the store.
   void beginUpdate(const PlanPtr &plan, double squares);
   void runTo(Plan &plan, runtime::Stop stop, const runtime::Executor::Outside &outside = {});
@@ -37,7 +39,9 @@ public:
   static c10::IValue readResult(const Plan &plan);
   UpdateResult finishUpdate(const PlanPtr &plan);
 
-  void runDeferredUpdate();
+  /// The plan whose deferred updates have not run yet, or null.
+  const PlanPtr &owesUpdate() const { return pending; }
+  void runDeferredUpdate(runtime::Stop stop = runtime::Stop::End);
 
   /// The end of the highest arena range that has been used.
   Bytes peak() const { return highest; }
@@ -53,7 +57,7 @@ private:
   const compiler::PlanCache &cache;
   RankSync &ranks;
   std::vector<std::weak_ptr<Plan>> active; ///< The plans that have an executor.
-  PlanPtr pending;                         ///< The plan whose deferred updates have not run yet.
+  PlanPtr pending;
   GradientStats pendingStats;
   std::weak_ptr<Plan> inArena; ///< The plan whose resident constants are in place.
   Bytes highest;

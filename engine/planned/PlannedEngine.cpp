@@ -57,13 +57,10 @@ PlanPtr PlannedEngine::planFor(const Inputs &inputs, Purpose purpose,
   });
   const bool lacksBackward = loops && recording && !start;
   const bool canCompile = !lacksBackward || !recording->backwardHasUserCode();
-  if (!plan && !canCompile)
-    return nullptr;
   // A shape that keeps coming is worth a plan of its own.
   const bool afresh =
       plan && ++plan->uses == kUsesForOwnPlan && plan->compiled.isRoomy && !store.ranks() && canCompile;
   if (!plan || cache.isStale(*plan) || afresh) {
-    prepareToCompile();
     if (loops) {
       kind.runs = std::max(kind.runs, kind.update.accumulate ? 2 : 1);
       kind.how.seeded = plan ? plan->compiled.captured.seeded : start ? start->seeded : habits.seeded;
@@ -72,13 +69,22 @@ PlanPtr PlannedEngine::planFor(const Inputs &inputs, Purpose purpose,
       else if (!habits.flagChanges.empty())
         kind.how.backwardFlags = runtime::BackendFlags::current().with(habits.flagChanges);
     }
-    if (recording && !plan && !start && cache.find(key, [](const Plan &) { return true; }) &&
-        ++variants == kManyVariants)
-      options.notice("the model has made other calls for a known shape " + std::to_string(kManyVariants) +
-                     " times, and each needed a plan; pass a number that changes as a tensor");
-    if (lacksBackward)
-      recordBackward(*recording, kind);
-    Compiled compiled = ranks.compile(inputs, kind, afresh, recording);
+    std::optional<Compiled> made;
+    if (recording && !plan)
+      made = compiler.fromTemplate(*recording, kind, [this] { prepareToCompile(); });
+    if (!made && !plan && !canCompile)
+      return nullptr;
+    if (!made) {
+      prepareToCompile();
+      if (recording && !plan && !start && cache.find(key, [](const Plan &) { return true; }) &&
+          ++variants == kManyVariants)
+        options.notice("the model has made other calls for a known shape " + std::to_string(kManyVariants) +
+                       " times, and each needed a plan; pass a number that changes as a tensor");
+      if (lacksBackward)
+        recordBackward(*recording, kind);
+      made = ranks.compile(inputs, kind, afresh, recording);
+    }
+    Compiled &compiled = *made;
     if (compiled.captured.readsInputStorages && !compiler.source().runsInEveryCall() && cache.keyByStorages())
       return planFor(inputs, purpose, start);
     if (loops && !runtime::canStopAfterForward(compiled.planned))
@@ -124,7 +130,10 @@ c10::IValue PlannedEngine::launch(const PlanPtr &plan, const Inputs &inputs, run
     });
   runner.activate(plan);
   beforeWrites(plan->written);
-  runner.begin(*plan, inputs, parts);
+  if (stop == Stop::End &&
+      !ranks.share().isIdle()) // Backward may read them again, after the caller has changed them.
+    outside.borrowInputs(captured.inputs, runtime::tensorsIn(inputs));
+  runner.begin(*plan, inputs, parts, outside.addresses());
   runner.runTo(*plan, stop, outside.addresses());
   return onDevice ? result : PlanRunner::readResult(*plan);
 }
@@ -162,9 +171,9 @@ void PlannedEngine::widenFor(const PlanPtr &plan) {
 }
 
 ForwardResult PlannedEngine::forward(const Inputs &inputs, Purpose purpose) {
-  interrupt();
   if (compiler.source().runsInEveryCall())
     return forwardRecorded(inputs);
+  interrupt();
   const PlanPtr plan = planFor(inputs, purpose);
   return finishForward(startRun(plan, inputs, purpose), *plan, nullptr);
 }
@@ -339,6 +348,7 @@ Report PlannedEngine::report() const {
     bound = passes::lowerBound(examplePlan().captured.graph, examplePlan().request);
   Report report = reportOf(examplePlan(), store.ranks());
   report.solverRuns = compiler.solverRuns();
+  report.plansFromTemplates = compiler.plansFromTemplates();
   report.peakBytes = runner.peak().count;
   report.lowerBoundSeconds = bound->time.count();
   report.boundBy = bound->resource;

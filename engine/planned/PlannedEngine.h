@@ -77,6 +77,7 @@ private:
     int batches = 1; ///< Per update.
     frontend::Indices seeded;
     runtime::FlagChanges flagChanges; ///< Between forward and backward.
+    Seconds recording{0};             ///< How long its model took to record.
   };
 
   StepKind kindToPlan(Purpose purpose) const;
@@ -87,6 +88,7 @@ private:
   ForwardResult finishForward(c10::IValue result, const Plan &plan, RecordingPtr recording);
 
   ForwardResult forwardRecorded(const Inputs &inputs);
+  void startDeferredUpdate();
   RecordingPtr recordForward(const Inputs &inputs, const Inputs &values, Purpose purpose);
   void recordBackward(frontend::Recording &recording, const StepKind &kind);
   std::optional<Speculation::Guess> guessFor(const Speculation::Call &call);

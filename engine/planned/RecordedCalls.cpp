@@ -34,6 +34,17 @@ std::optional<Speculation::Guess> PlannedEngine::guessFor(const Speculation::Cal
   return guess;
 }
 
+/// The update can overlap either the recording or the forward pass, and takes the longer of them.
+void PlannedEngine::startDeferredUpdate() {
+  const PlanPtr plan = runner.owesUpdate();
+  if (!plan || run || plan->forwardTime > habits.recording ||
+      !runtime::canStopAfterForward(plan->compiled.planned))
+    return;
+  runner.runDeferredUpdate(runtime::Stop::AfterForward);
+  run = Run{plan, runtime::Stop::AfterForward};
+  ++runs;
+}
+
 ForwardResult PlannedEngine::forwardRecorded(const Inputs &inputs) {
   constexpr Purpose kLoop = Purpose::Loop;
   const c10::Device device = pool.device().where();
@@ -42,6 +53,12 @@ ForwardResult PlannedEngine::forwardRecorded(const Inputs &inputs) {
   if (!store.ranks() && (!device.is_cpu() || runtime::isUnderStress()))
     call.emplace(cache.keyOf(inputs, kLoop, kindToPlan(kLoop), compiler.source()), inputs);
   const std::optional<Speculation::Guess> guess = call ? guessFor(*call) : std::nullopt;
+
+  // Without a guess, the device goes on with the last backward pass while the model is recorded.
+  if (guess || store.ranks())
+    interrupt();
+  else if (call)
+    startDeferredUpdate();
 
   c10::IValue result;
   RecordingPtr recording;
@@ -65,9 +82,11 @@ ForwardResult PlannedEngine::forwardRecorded(const Inputs &inputs) {
       }
       ++runs; // No earlier pass may take this run for its own.
     }
+    const auto start = std::chrono::steady_clock::now();
     recording = recordForward(inputs, call ? call->values : inputs, kLoop);
+    habits.recording = std::chrono::steady_clock::now() - start;
     plan = planFor(inputs, kLoop, std::nullopt, recording.get());
-    isRight = run && plan == run->plan && guess->isRight(*recording);
+    isRight = guess && run && plan == run->plan && guess->isRight(*recording);
     if (!isRight)
       interrupt();
   }

@@ -6,6 +6,7 @@
 #include "frontend/Step.h"
 #include "frontend/WorkingCopies.h"
 #include "frontend/capture/Profiler.h"
+#include "ir/Outline.h"
 #include "support/Failure.h"
 
 #include <set>
@@ -44,6 +45,11 @@ struct Captured {
   /// with.
   runtime::BackendFlags flags, flagsAfterForward, backwardFlags;
 
+  /// All that steers the backward pass, unless that has user code. Null if no other shape may follow from
+  /// this one.
+  std::shared_ptr<const ir::Outline> forwardOutline;
+  size_t forwardCalls = 0, forwardConstants = 0;
+
   // The rest is for a caller who computes the loss.
   std::vector<bool> differentiable; ///< For each tensor in `result`.
   Indices seeded;
@@ -52,13 +58,26 @@ struct Captured {
 
   // The rest is for a `Recording`. Its `inputs` end with the real tensors that forward reads.
   std::string forwardKey, backwardKey;
+  std::shared_ptr<const ir::Outline> backwardOutline;
   bool backwardReadsValues = false; ///< As `prod`'s formula looks for zeros. Then other values may change it.
   std::vector<Port> backwardInputs; ///< The real tensors that only backward reads.
   std::vector<Port> backwardOutputs; ///< The tensors that code in backward keeps.
 };
 
+/// A step while it is being recorded, with at least its forward pass.
+struct StepSoFar {
+  const Captured &rest; ///< Has a `forwardOutline`.
+  const ir::Graph &graph;
+  const std::vector<runtime::StateTensor> &constants;
+};
+
 /// Only the layouts of `inputs` are used. Throws `Failure` where a plan could differ from eager.
 Captured capture(Source &source, const std::vector<ModelTensor> &state, const runtime::Stack &inputs,
                  const StepOptions &options, Profiler &profiler);
+
+/// The same, but empty if `suffices` accepts the forward pass alone.
+std::optional<Captured> captureUnless(llvm::function_ref<bool(const StepSoFar &)> suffices, Source &source,
+                                      const std::vector<ModelTensor> &state, const runtime::Stack &inputs,
+                                      const StepOptions &options, Profiler &profiler);
 
 } // namespace memopt::frontend

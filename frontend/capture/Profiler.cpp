@@ -17,7 +17,6 @@
 #include <llvm/ADT/ScopeExit.h>
 #include <llvm/ADT/StringExtras.h>
 #include <llvm/Support/FormatVariadic.h>
-#include <llvm/Support/raw_ostream.h>
 #include <llvm/Support/xxhash.h>
 #include <torch/version.h>
 
@@ -38,9 +37,11 @@ size_t firstOperandOf(const ir::Node &call, ir::BufferId buffer) {
 /// Everything that a kernel's choices can depend on, short of tensor values: alignment and aliasing too.
 std::string signatureOf(const ir::Graph &graph, const ir::Node &call) {
   std::string text;
-  llvm::raw_string_ostream out(text);
-  out << call.op << call.gradMode << runtime::BackendFlags::current().with(call.flags).key();
-  ir::writeKey(out, call.arguments);
+  text.reserve(1024);
+  text.append(call.op)
+      .append(call.gradMode ? "+" : "-")
+      .append(runtime::BackendFlags::current().with(call.flags).key());
+  ir::appendKey(text, call.arguments);
   llvm::SmallVector<int64_t, 64> numbers;
   for (const ir::Operand &operand : call.operands) {
     const size_t first = firstOperandOf(call, operand.buffer);
@@ -51,8 +52,8 @@ std::string signatureOf(const ir::Graph &graph, const ir::Node &call) {
     numbers.append(operand.sizes);
     numbers.append(operand.strides);
   }
-  out.write(reinterpret_cast<const char *>(numbers.data()), numbers.size_in_bytes());
-  return out.str();
+  ir::appendKey(text, numbers);
+  return text;
 }
 
 /// The largest operands of ATen's kernels that are checked for writes that a schema does not declare.
@@ -293,25 +294,57 @@ void Profiler::forgetOldCalls() {
 }
 
 const Profile &Profiler::profile(const ir::Graph &graph, const ir::Node &call) {
-  const std::string signature = signatureOf(graph, call);
+  return profileAt(graph, call, signatureOf(graph, call), std::nullopt);
+}
+
+/// `place` is set for a call of the model itself.
+const Profile &Profiler::profileAt(const ir::Graph &graph, const ir::Node &call, const std::string &signature,
+                                   std::optional<size_t> place) {
   auto found = profiles.find(signature);
-  if (found == profiles.end() || found->second.timing < timing ||
-      (!found->second.profile.hasRun && found->second.largestUsable != largestUsable))
+  if (found == profiles.end() || found->second.isGuess || found->second.timing < timing ||
+      (!found->second.profile.hasRun && found->second.largestUsable != largestUsable)) {
     found =
         profiles.insert_or_assign(signature, Known{run(graph, call, signature), timing, largestUsable}).first;
+    if (place)
+      guesser.learn(call, *place, found->second.profile);
+  }
   found->second.lastCapture = captures;
   return found->second.profile;
 }
 
-void Profiler::retime(ir::Graph &graph) {
-  for (ir::Node &call : graph.nodes) {
-    if (call.op.starts_with("memopt."))
+const Profile &Profiler::expect(const ir::Graph &graph, const ir::Node &call) {
+  const std::string signature = signatureOf(graph, call);
+  auto found = profiles.find(signature);
+  if (found == profiles.end()) {
+    std::optional<Profile> guess = guesser.guess(call, graph.nodes.size());
+    if (!guess)
+      return profileAt(graph, call, signature, graph.nodes.size());
+    found = profiles.emplace(signature, Known{std::move(*guess), Timing::None, largestUsable, true}).first;
+  }
+  found->second.lastCapture = captures;
+  return found->second.profile;
+}
+
+void Profiler::complete(ir::Graph &graph) {
+  for (size_t place = 0; place < graph.nodes.size(); ++place) {
+    ir::Node &call = graph.nodes[place];
+    if (ir::isBuiltin(call))
       continue;
-    ir::Node bare = call;
-    std::erase_if(bare.operands, [](const ir::Operand &view) {
+    // Results and the workspace come after the arguments.
+    const auto made = llvm::find_if(call.operands, [](const ir::Operand &view) {
       return view.result >= 0 || view.access == ir::Access::Workspace;
     });
-    call.time = profile(graph, bare).time;
+    llvm::SmallVector<ir::Operand, 2> rest(made, call.operands.end());
+    call.operands.erase(made, call.operands.end());
+    const Profile &found = profileAt(graph, call, signatureOf(graph, call), place);
+    for (ir::Operand &view : rest)
+      if (view.result >= 0)
+        view.request = found.results.at(view.result).view.request;
+    llvm::append_range(call.operands, rest);
+    if (found.workspace > Bytes{} && (rest.empty() || rest.back().access != ir::Access::Workspace))
+      ir::addWorkspace(graph, call, found.workspace);
+    call.time = found.time;
+    call.syncs = found.syncs;
   }
 }
 
@@ -336,6 +369,7 @@ Profile Profiler::run(const ir::Graph &graph, const ir::Node &call, const std::s
   if (findScratch)
     std::exchange(findScratch, nullptr)();
   beforeRun(call);
+  const std::shared_ptr<void> active = device.activate();
   const runtime::Operator op(call.op);
   const at::Tensor generatorState = runtime::randomState(where());
   const auto restore = llvm::make_scope_exit([&] { runtime::setRandomState(where(), generatorState); });

@@ -2,40 +2,13 @@
 /// Learns what a call returns, allocates and costs by running it once on scratch tensors.
 #pragma once
 
-#include "ir/Graph.h"
-#include "runtime/Operators.h"
+#include "frontend/capture/ProfileGuesser.h"
 #include "runtime/device/Device.h"
 #include "support/Machine.h"
 
 #include <unordered_map>
 
 namespace memopt::frontend {
-
-/// One tensor that a kernel returned.
-struct ProfiledResult {
-  enum class Kind : uint8_t {
-    Undefined,
-    Argument, ///< The very tensor that was passed as `operand`.
-    View,     ///< Another view of `operand`'s buffer. `view.offset` is relative to the operand's.
-    Fresh,    ///< In `size` bytes of its own, from the allocation `view.request`.
-    OnHost,   ///< On the host, though the kernel ran on the device.
-  };
-  Kind kind = Kind::Undefined;
-  ir::Operand view;
-  size_t operand = 0;
-  Bytes size;
-};
-
-struct Profile {
-  std::vector<ProfiledResult> results; ///< In the order of `runtime::tensorsIn(returned)`.
-  runtime::Stack returned;             ///< What the kernel returned, with its tensors undefined.
-  Bytes workspace;
-  Seconds time{0};
-  bool syncs = false;
-  bool hasRun = true;                   ///< Otherwise its workspace is unknown.
-  bool draws = false;                   ///< It was seen to advance the random generator.
-  std::vector<size_t> undeclaredWrites; ///< The first operand of each buffer that changed though only read.
-};
 
 /// How much work goes into a call's time.
 enum class Timing : uint8_t {
@@ -60,8 +33,11 @@ public:
   /// `call` has its arguments but no results yet. Calls of one signature share one run.
   const Profile &profile(const ir::Graph &graph, const ir::Node &call);
 
-  /// Gives each call of a captured graph the time that `timing` finds.
-  void retime(ir::Graph &graph);
+  /// The same for the next call of `graph`, but only its results count. They may be a guess.
+  const Profile &expect(const ir::Graph &graph, const ir::Node &call);
+
+  /// Gives each call of a captured graph its workspace, if it lacks that, and the time that `timing` finds.
+  void complete(ir::Graph &graph);
 
   c10::Device where() const { return device.where(); }
 
@@ -69,6 +45,7 @@ public:
   bool isOversized(Bytes size) const { return size > std::max(largestUsable, Bytes{mib(256)}); }
 
   Timing timing = Timing::InStep;
+  bool guesses = false; ///< Recorders go by `expect`, and their graphs need `complete`.
   Bytes largestUsable{INT64_MAX};
 
   std::function<void(const ir::Node &)> beforeRun = [](const ir::Node &) {};
@@ -78,6 +55,8 @@ public:
 
 private:
   class Observer;
+  const Profile &profileAt(const ir::Graph &graph, const ir::Node &call, const std::string &signature,
+                           std::optional<size_t> place);
   std::optional<Profile> predictOversized(const ir::Node &call) const;
   Profile run(const ir::Graph &graph, const ir::Node &call, const std::string &signature);
   Seconds estimateTime(const ir::Node &call, const Profile &profile) const;
@@ -92,9 +71,11 @@ private:
     Profile profile;
     Timing timing;
     Bytes largestUsable;
+    bool isGuess = false;
     int64_t lastCapture = 0;
   };
   std::unordered_map<std::string, Known> profiles;
+  ProfileGuesser guesser;
   int64_t captures = 0;
 };
 

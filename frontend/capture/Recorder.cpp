@@ -5,6 +5,7 @@
 #include "frontend/capture/ConstantFolding.h"
 #include "frontend/capture/LayerDrop.h"
 #include "frontend/capture/ValueDependence.h"
+#include "ir/Editing.h"
 #include "runtime/DataAccess.h"
 #include "runtime/Tensors.h"
 #include "support/Failure.h"
@@ -259,15 +260,16 @@ bool Recorder::fold(const c10::OperatorHandle &op, Stack &stack) {
 
 const Profile &Recorder::profileCall(const c10::OperatorHandle &op, const Stack &arguments,
                                      PendingCall &call) {
+  const auto lookUp = profiler.guesses ? &Profiler::expect : &Profiler::profile;
   call = describeCall(op, arguments, /*hostNumbers=*/true);
   try {
-    return profiler.profile(graph, call.node);
+    return (profiler.*lookUp)(graph, call.node);
   } catch (const c10::Error &) {
     // Not every device kernel takes a 0-dim tensor from the host.
     call = describeCall(op, arguments, /*hostNumbers=*/false);
   }
   try {
-    return profiler.profile(graph, call.node);
+    return (profiler.*lookUp)(graph, call.node);
   } catch (const c10::Error &error) {
     if (mayRejectTrialValues(call.node) ||
         llvm::any_of(op.schema().arguments(), std::mem_fn(&c10::Argument::is_out)))
@@ -297,9 +299,8 @@ void Recorder::recordCall(const c10::OperatorHandle &op, Stack &stack) {
   ir::Node &node = call.node;
   if (!op.schema().returns().empty() && llvm::none_of(node.operands, std::mem_fn(&ir::Operand::changes)))
     return; // It only looked at shapes, or made a view without saying so.
-  if (profile->workspace > Bytes{})
-    node.operands.push_back(ir::flatView(graph.addBuffer({profile->workspace, ir::Role::Temporary}),
-                                         Access::Workspace, ir::DType::U8, profile->workspace.count));
+  if (profile->workspace > Bytes{} && !profiler.guesses)
+    ir::addWorkspace(graph, node, profile->workspace);
   node.time = profile->time;
   node.syncs = profile->syncs;
   if (profile->draws || drawsNumbers(op, arguments))
@@ -322,6 +323,8 @@ Recorder::PendingCall Recorder::describeCall(const c10::OperatorHandle &op, cons
   // Some backward formulas turn TF32 off for their thread alone.
   if (at::NoTF32Guard::should_disable_tf32() && device().is_cuda())
     call.node.flags[runtime::kMatmulPrecisionFlag] = static_cast<int64_t>(at::Float32Precision::IEEE);
+  call.node.arguments.reserve(arguments.size());
+  call.node.operands.reserve(3);
   for (size_t index = 0; index < arguments.size(); ++index) {
     call.isOut = op.schema().arguments()[index].is_out();
     call.node.arguments.push_back(
@@ -444,7 +447,7 @@ at::Tensor Recorder::addResult(PendingCall &call, const ProfiledResult &result, 
 void Recorder::adopt(const at::Tensor &real) {
   const c10::Storage &storage = real.storage();
   const bool isOurs = madeForReal.contains(storage.unsafeGetStorageImpl());
-  if ((!isOurs && storage.use_count() > 1) || !device().is_cpu())
+  if (isOurs ? real.device() != device() : storage.use_count() > 1 || !device().is_cpu())
     refuse("the model writes to a tensor that is not among its parameters and buffers, or is on the host",
            "register it as a buffer, or create it on the model's device");
   const int64_t count = static_cast<int64_t>(storage.nbytes()) / real.element_size();

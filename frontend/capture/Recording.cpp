@@ -1,72 +1,16 @@
 #include "frontend/capture/Recording.h"
 
 #include "frontend/capture/StepBuilder.h"
-#include "ir/Editing.h"
 #include "runtime/Tensors.h"
 
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 #include <llvm/ADT/STLExtras.h>
-#include <llvm/Support/MD5.h>
-#include <llvm/Support/raw_ostream.h>
 
 namespace memopt::frontend {
 namespace {
 
 using runtime::Stack;
-
-class KeyWriter {
-public:
-  void add(llvm::ArrayRef<int64_t> numbers) {
-    const size_t count = numbers.size();
-    out.write(reinterpret_cast<const char *>(&count), sizeof count);
-    out.write(reinterpret_cast<const char *>(numbers.data()), count * sizeof(int64_t));
-  }
-
-  void addText(llvm::StringRef text) { out << text.size() << ':' << text; }
-
-  void addView(const ir::Operand &view) {
-    add({view.buffer, static_cast<int64_t>(view.access), static_cast<int64_t>(view.dtype), view.offset});
-    add(view.sizes);
-    add(view.strides);
-  }
-
-  void addPorts(llvm::ArrayRef<Port> ports) {
-    add(std::ssize(ports));
-    for (const Port &port : ports) {
-      addText(port.buffer);
-      addView(port.view);
-    }
-  }
-
-  void addGraph(const ir::Graph &graph, size_t firstBuffer, size_t firstCall) {
-    for (const ir::Buffer &buffer : llvm::drop_begin(graph.buffers, firstBuffer))
-      add({buffer.size.count, static_cast<int64_t>(buffer.role)});
-    for (const ir::Node &node : llvm::drop_begin(graph.nodes, firstCall)) {
-      addText(node.op);
-      ir::writeKey(out, node.arguments);
-      add({node.gradMode, node.draw, std::ssize(node.operands), std::ssize(node.flags)});
-      for (const ir::Operand &operand : node.operands)
-        addView(operand);
-      for (const auto &[name, value] : node.flags) {
-        addText(name);
-        add(value);
-      }
-    }
-  }
-
-  std::string finish() {
-    llvm::MD5 hash;
-    hash.update(out.str());
-    llvm::MD5::MD5Result sum;
-    hash.final(sum);
-    return std::string(sum.digest());
-  }
-
-private:
-  std::string bytes;
-  llvm::raw_string_ostream out{bytes};
-};
 
 /// `is_alias_of` would ask for their addresses.
 bool haveOneStorage(const at::Tensor &a, const at::Tensor &b) {
@@ -110,24 +54,13 @@ Recording::Recording(Source &source, const std::vector<ModelTensor> &state, cons
   asGiven = sticky;
   const Recorder &recorder = step->recorder;
   llvm::append_range(step->captured.inputs, portsOf(recorder.inputs->outside, recorder.graph));
+  hasUserCode = step->outlineForward(backward);
+  forwardKey = step->captured.forwardKey = step->captured.forwardOutline->key();
+  if (recorder.layouts.needsInputStorages || asGiven.inputStorages)
+    step->captured.forwardOutline.reset();
   forward = step->captured;
   forward.graph.buffers = recorder.graph.buffers;
-  forwardCalls = recorder.graph.nodes.size();
   forwardReads = recorder.inputs->outside.size();
-
-  KeyWriter key;
-  key.addGraph(recorder.graph, state.size(), 0);
-  key.addPorts(forward.inputs);
-  key.addPorts(forward.outputs);
-  key.addText(forward.flagsAfterForward.key());
-  key.addText(c10::str(runtime::mapTensors(forward.result, [](const at::Tensor &) { return at::Tensor(); })));
-  if (backward) {
-    const BackwardPass::Structure structure = backward->structure(recorder);
-    hasUserCode = structure.hasUserCode;
-    key.add(structure.numbers);
-    key.add(hasUserCode);
-  }
-  forwardKey = key.finish();
 }
 
 Recording::~Recording() = default;
@@ -164,7 +97,7 @@ void Recording::recordBackward(const StepOptions &options) {
   const c10::InferenceMode tracked(false);
   Recorder &recorder = step->recorder;
   Captured &captured = step->captured;
-  recorder.rewind(forwardCalls, forward.graph.buffers);
+  recorder.rewind(forward.forwardCalls, forward.graph.buffers);
   captured = forward;
   backwardKey.clear();
   recorder.phase = ir::Phase::Backward;
@@ -192,14 +125,15 @@ void Recording::recordBackward(const StepOptions &options) {
               recorder.graph);
   captured.backwardReadsValues = recorder.valueReads > valueReads || !captured.backwardInputs.empty();
 
-  KeyWriter key;
-  key.addGraph(recorder.graph, forward.graph.buffers.size(), forwardCalls);
+  ir::Outliner out;
+  out.add(recorder.graph, forward.graph.buffers.size(), forward.forwardCalls);
   for (const std::vector<Port> *ports :
        {&captured.seeds, &captured.outputs, &captured.backwardInputs, &captured.backwardOutputs})
-    key.addPorts(*ports);
+    outlinePorts(out, *ports);
   for (const std::optional<Port> &port : captured.inputGradients)
-    key.add(port ? port->view.buffer : -1);
-  backwardKey = key.finish();
+    out.addStructure(port ? port->view.buffer : -1);
+  captured.backwardOutline = std::make_shared<ir::Outline>(out.finish());
+  backwardKey = captured.backwardOutline->key();
 }
 
 bool Recording::reads(llvm::ArrayRef<size_t> tensors) const {
@@ -218,10 +152,15 @@ void Recording::selectDeferred(bool on) {
     forwardKey = on ? forwardKey + '*' : forwardKey.substr(0, forwardKey.size() - 1);
 }
 
+std::optional<StepSoFar> Recording::soFar() const {
+  return forward.forwardOutline && !selectsDeferred ? std::optional(step->soFar()) : std::nullopt;
+}
+
 Captured Recording::captured() const {
   Captured whole = step->finish();
   if (selectsDeferred) {
-    whole.graph.nodes.resize(forwardCalls);
+    whole.graph.nodes.resize(forward.forwardCalls);
+    whole.forwardOutline.reset();
     whole.graph.buffers.resize(forward.graph.buffers.size());
     whole.outputs = forward.outputs;
     exchangeOutputs(whole);

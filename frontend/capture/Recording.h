@@ -39,8 +39,11 @@ public:
   /// deferred.
   void selectDeferred(bool on);
 
-  /// The step as far as it has been recorded.
+  /// The step as far as it has been recorded. `Profiler::complete` has yet to see it.
   Captured captured() const;
+
+  /// The same without a copy. Empty if no other shape may follow from this one.
+  std::optional<StepSoFar> soFar() const;
 
   /// These hold the values of the ports of the same names.
   runtime::Stack inputs() const;
@@ -68,7 +71,7 @@ private:
 
   // What the forward pass left.
   Captured forward;
-  size_t forwardCalls = 0, forwardReads = 0;
+  size_t forwardReads = 0;
 };
 
 } // namespace memopt::frontend

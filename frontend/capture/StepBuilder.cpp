@@ -164,13 +164,37 @@ at::Tensor StepBuilder::addOutput(const at::Tensor &result) {
   return recorder.standIn(view);
 }
 
-void StepBuilder::backwardFromLoss(const at::Tensor &loss, const std::vector<at::Tensor> &leaves,
-                                   const Indices &leftOut) {
-  captured.result = addOutput(loss.detach().to(c10::kDouble, false, /*copy=*/true));
+void outlinePorts(ir::Outliner &out, llvm::ArrayRef<Port> ports) {
+  out.addStructure(std::ssize(ports));
+  for (const Port &port : ports) {
+    out.addText(port.buffer);
+    out.add(port.view);
+  }
+}
+
+bool StepBuilder::outlineForward(const std::optional<BackwardPass> &backward) {
+  ir::Outliner out;
+  out.add(recorder.graph, state.size());
+  outlinePorts(out, captured.inputs);
+  outlinePorts(out, captured.outputs);
+  out.addText(captured.flagsAfterForward.key());
+  out.addText(
+      c10::str(runtime::mapTensors(captured.result, [](const at::Tensor &) { return at::Tensor(); })));
+  const BackwardPass::Structure autograd =
+      backward ? backward->structure(recorder) : BackwardPass::Structure{};
+  out.addStructure(autograd.numbers);
+  out.addStructure(autograd.hasUserCode);
+  captured.forwardOutline = std::make_shared<ir::Outline>(out.finish());
+  captured.forwardCalls = recorder.graph.nodes.size();
+  captured.forwardConstants = recorder.constants.size();
+  return autograd.hasUserCode;
+}
+
+void StepBuilder::backwardFromLoss(const BackwardPass &pass, const at::Tensor &loss,
+                                   const std::vector<at::Tensor> &leaves, const Indices &leftOut) {
   const at::Tensor seed = recorder.addBuffer(ir::Role::Input, kSeedName.str(), {.dtype = ir::DType::F64});
   recorder.phase = ir::Phase::Backward;
-  BackwardPass({loss}, leaves)
-      .run(recorder, {seed.to(loss.scalar_type()).expand(loss.sizes())}, leftOut,
+  pass.run(recorder, {seed.to(loss.scalar_type()).expand(loss.sizes())}, leftOut,
            [&](size_t index, const at::Tensor &gradient) { collect(index, leaves[index], gradient); });
 }
 

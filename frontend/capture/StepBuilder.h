@@ -24,8 +24,13 @@ public:
   void addResult(const c10::IValue &result);
   at::Tensor addOutput(const at::Tensor &result);
 
-  void backwardFromLoss(const at::Tensor &loss, const std::vector<at::Tensor> &leaves,
-                        const Indices &leftOut);
+  /// Ends the forward pass, and sets `captured.forwardOutline`. Returns whether backward has user code.
+  bool outlineForward(const std::optional<BackwardPass> &backward);
+
+  StepSoFar soFar() const { return {captured, recorder.graph, recorder.constants}; }
+
+  void backwardFromLoss(const BackwardPass &pass, const at::Tensor &loss,
+                        const std::vector<at::Tensor> &leaves, const Indices &leftOut);
 
   /// For a caller who computes the loss. `pass` is that of `results`.
   void backwardFromOutside(const BackwardPass &pass, const std::vector<at::Tensor> &results,
@@ -57,6 +62,8 @@ private:
   const AsGiven asGiven;
   std::map<size_t, ir::BufferId> inputBuffers; ///< By the first input in each.
 };
+
+void outlinePorts(ir::Outliner &out, llvm::ArrayRef<Port> ports);
 
 /// Has `record` run the model. If the model could tell a dense copy from its original, that goes into
 /// `asGiven`, and all starts again.

@@ -83,9 +83,12 @@ std::vector<std::pair<llvm::StringRef, OpInfo>> rows() {
       // Products.
       {"mm addmm bmm", {.family = Product, .traits = kMatrixUnits | kAcceptsTrial}},
       {"addbmm baddbmm _addmm_activation _int_mm _scaled_mm _scaled_mm_v2 _weight_int4pack_mm "
-       "_weight_int8pack_mm convolution convolution_backward _convolution cudnn_convolution "
-       "cudnn_convolution_transpose",
+       "_weight_int8pack_mm convolution_backward cudnn_convolution_transpose",
        {.traits = kMatrixUnits | kAcceptsTrial}},
+      {"convolution _convolution cudnn_convolution",
+       {.traits = kMatrixUnits | kAcceptsTrial | kSlidesWindow}},
+      {"avg_pool2d avg_pool3d im2col max_pool2d_with_indices max_pool3d_with_indices",
+       {.traits = kSlidesWindow}},
       {"_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2",
        {.traits = kMatrixUnits | kAcceptsTrial, .trial = Trial::GroupEnds}},
       {"_scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward "

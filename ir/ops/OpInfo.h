@@ -43,6 +43,7 @@ enum Trait : uint32_t {
   kMayRejectTrial = 1 << 15,   ///< It may fail on the floating-point values that the profiler tries.
   kAcceptsTrial = 1 << 16,     ///< It accepts the profiler's integers, so a failure is the model's fault.
   kWritesUsedRows = 1 << 17,   ///< It changes the rows of a weight that the batch looks up.
+  kSlidesWindow = 1 << 18, ///< Its result's sizes are its operand's, divided by a stride among its arguments.
 };
 
 /// What the profiler must put in a call's integer and boolean operands. By default: zeros, and full masks.

@@ -95,10 +95,9 @@ private:
     if (lender == call.operands.end())
       return false;
     const Bytes offset = *offsets[lender->buffer] + used(*lender);
-    const BufferId spare = fitted.addBuffer({size, Role::Temporary});
     call.operands.resize(withoutWorkspace(call).size());
-    call.operands.push_back(flatView(spare, Access::Workspace, DType::U8, size.count));
-    call.operands.back().version = 1;
+    addWorkspace(fitted, call, size);
+    const BufferId spare = call.operands.back().buffer;
     fitted.append({.kind = NodeKind::Alloc, .buffer = spare, .offset = offset});
     fitted.nodes.push_back(std::move(call));
     fitted.append({.kind = NodeKind::Free, .buffer = spare});
@@ -139,6 +138,18 @@ bool isWithin(const Graph &graph, const Graph &larger, const BufferMap &match) {
     if (place >= 0 && buffer.size > larger.buffers[place].nominalSize())
       return false;
   return true;
+}
+
+bool startsWithin(const Graph &graph, size_t calls, const Graph &larger) {
+  const auto hasRoom = [&](const Operand &view, const Operand &twin) {
+    return graph.buffers[view.buffer].size <= larger.buffers[twin.buffer].nominalSize();
+  };
+  return calls <= larger.nodes.size() &&
+         std::equal(graph.nodes.data(), graph.nodes.data() + calls, larger.nodes.begin(),
+                    [&](const Node &call, const Node &twin) {
+                      return call.op == twin.op &&
+                             std::ranges::equal(withoutWorkspace(call), withoutWorkspace(twin), hasRoom);
+                    });
 }
 
 void adoptNominalSizes(Graph &graph, const Graph &larger, const BufferMap &match) {

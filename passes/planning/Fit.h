@@ -18,6 +18,10 @@ std::optional<BufferMap> matchBuffers(const ir::Graph &graph, const ir::Graph &o
 /// Whether no buffer of `graph` is larger than the nominal size of its match.
 bool isWithin(const ir::Graph &graph, const ir::Graph &larger, const BufferMap &match);
 
+/// Whether `larger` starts with the operators of the first `calls` of `graph`, and has room for their
+/// buffers.
+bool startsWithin(const ir::Graph &graph, size_t calls, const ir::Graph &larger);
+
 /// Gives each buffer the nominal size of its match, so that passes rewrite `graph` as they did `larger`.
 void adoptNominalSizes(ir::Graph &graph, const ir::Graph &larger, const BufferMap &match);
 

@@ -3,7 +3,6 @@
 
 #include <llvm/ADT/DenseSet.h>
 #include <llvm/ADT/StringMap.h>
-#include <llvm/Support/raw_ostream.h>
 
 namespace memopt::passes {
 namespace {
@@ -11,22 +10,20 @@ namespace {
 using namespace ir;
 
 /// Equal for calls that make the same. Across phases the first result would have to be kept for long.
-std::string keyOf(const Graph &graph, const Node &call) {
-  std::string key;
-  llvm::raw_string_ostream out(key);
-  out << call.op << ' ' << static_cast<int>(call.phase) << call.gradMode;
+void writeKey(std::string &key, const Graph &graph, const Node &call) {
+  key = call.op;
+  appendKey(key, {static_cast<int64_t>(call.phase), call.gradMode, std::ssize(call.flags)});
   for (const auto &[name, value] : call.flags)
-    out << name << value;
-  writeKey(out, call.arguments);
+    appendKey(key.append(name), value);
+  appendKey(key, call.arguments);
   for (const Operand &view : call.operands) {
     if (view.access == Access::Workspace)
       continue;
-    out << '|' << (view.changes() ? -1 : view.buffer) << '@' << view.version << ','
-        << graph.buffers[view.buffer].size.count << ',' << static_cast<int>(view.dtype) << ',' << view.offset;
-    for (size_t dim = 0; dim < view.sizes.size(); ++dim)
-      out << ',' << view.sizes[dim] << ':' << view.strides[dim];
+    appendKey(key, {view.changes() ? -1 : view.buffer, view.version, graph.buffers[view.buffer].size.count,
+                    static_cast<int64_t>(view.dtype), view.offset, std::ssize(view.sizes)});
+    appendKey(key, view.sizes);
+    appendKey(key, view.strides);
   }
-  return out.str();
 }
 
 } // namespace
@@ -35,12 +32,14 @@ void eliminateCommonSubexpressions(Graph &graph) {
   std::vector<Users> users = findUsers(graph);
   llvm::StringMap<BufferId> made;
   llvm::DenseSet<NodeId> repeats;
+  std::string key;
   for (const Node &call : graph.nodes) {
     const Operand *result = soleResult(call);
     if (!result || atenName(call).empty() || !isTransient(graph.buffers[result->buffer]) ||
         users[result->buffer].writers.size() != 1)
       continue;
-    const auto [first, isNew] = made.try_emplace(keyOf(graph, call), result->buffer);
+    writeKey(key, graph, call);
+    const auto [first, isNew] = made.try_emplace(key, result->buffer);
     if (isNew)
       continue;
     repeats.insert(call.id);

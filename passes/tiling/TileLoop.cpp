@@ -13,16 +13,6 @@ namespace {
 
 using namespace ir;
 
-/// Matrix kernels work on blocks of rows.
-constexpr int64_t kRowBlock = 64;
-
-/// Deals `total` out to `parts` in turn, a `block` at a time. So no part is larger for a smaller total, and a
-/// shorter batch fits the tiles of a longer one.
-int64_t shareOf(int64_t total, int64_t parts, int64_t block, int64_t part) {
-  return total / (parts * block) * block +
-         std::clamp<int64_t>(total % (parts * block) - part * block, 0, block);
-}
-
 DType sumType(DType dtype) { return is16Bit(dtype) ? DType::F32 : dtype; }
 
 Operand asArgument(Operand view, Access access) {
@@ -53,18 +43,8 @@ bool needsDivision(const RowCall &call, size_t index) {
 
 TileLoop::TileLoop(Graph &graph, const RowChain &chain, int count, bool wideProducts)
     : graph(graph), rows(chain), wideProducts(wideProducts) {
-  const int64_t groups = std::min<int64_t>(count, chain.batches);
-  const int64_t parts = std::min(divideUp(count, chain.batches), chain.fewestTokens);
-  const int64_t block = chain.fewestTokens >= parts * kRowBlock ? kRowBlock : 1;
-  for (int64_t group = 0, batch = 0; group < groups; ++group) {
-    const int64_t batches = shareOf(chain.batches, groups, 1, group);
-    for (int64_t part = 0, token = 0; part < parts; ++part) {
-      const int64_t tokens = shareOf(chain.fewestTokens, parts, block, part);
-      tiles.push_back({batch, batches, std::exchange(token, token + tokens), tokens});
-    }
-    tiles.back().tokens.reset();
-    batch += batches;
-  }
+  for (const Tile &tile : tilesOf({chain.batches, chain.fewestTokens, count}))
+    tiles.push_back({tile});
 }
 
 void TileLoop::append(llvm::ArrayRef<RowCall> body) {
@@ -72,7 +52,7 @@ void TileLoop::append(llvm::ArrayRef<RowCall> body) {
   for (const RowCall &call : body)
     parts.push_back(prepare(call));
   std::vector<Sums> sums(body.size());
-  for (Tile &tile : tiles)
+  for (Part &tile : tiles)
     for (size_t index = 0; index < body.size(); ++index)
       appendTile(parts[index], body[index], tile, sums[index]);
   for (size_t index = 0; index < body.size(); ++index)
@@ -112,7 +92,7 @@ Node TileLoop::prepare(const RowCall &call) {
   return part;
 }
 
-void TileLoop::appendTile(Node part, const RowCall &call, Tile &tile, Sums &sums) {
+void TileLoop::appendTile(Node part, const RowCall &call, Part &tile, Sums &sums) {
   const RowForm &form = *call.form;
   std::vector<std::pair<Operand, Operand>> copies;
   for (size_t index = 0; index < part.operands.size(); ++index) {
@@ -215,7 +195,7 @@ Operand TileLoop::narrow(Operand view, const RowForm &form, RowDims dims, const 
   return view;
 }
 
-Operand TileLoop::innerView(const Operand &whole, const RowForm &form, RowDims dims, Tile &tile) {
+Operand TileLoop::innerView(const Operand &whole, const RowForm &form, RowDims dims, Part &tile) {
   const int64_t tokens = rows.inner.at(whole.buffer);
   const Buffer original = graph.buffers[whole.buffer];
   const Bytes perBatch{original.size.count / (rows.batches * tokens) * tile.tokensOf(tokens)};

@@ -2,7 +2,7 @@
 /// Spells out calls of one row-wise chain, tile by tile.
 #pragma once
 
-#include "passes/tiling/RowChains.h"
+#include "passes/tiling/Tiling.h"
 
 #include <llvm/ADT/ArrayRef.h>
 
@@ -24,24 +24,19 @@ public:
   void append(llvm::ArrayRef<RowCall> body);
 
 private:
-  /// Whole batches, or tokens of one batch.
-  struct Tile {
-    int64_t firstBatch = 0, batches = 1, firstToken = 0;
-    std::optional<int64_t> tokens; ///< If not all from the first on.
-    std::map<ir::BufferId, ir::BufferId> inner;
-
-    int64_t tokensOf(int64_t all) const { return tokens.value_or(all - firstToken); }
+  struct Part : Tile {
+    std::map<ir::BufferId, ir::BufferId> inner; ///< Its own buffer for each inner one of the chain.
   };
   /// The running sums of one call's results, by operand.
   using Sums = std::map<size_t, ir::Operand>;
 
   ir::Node prepare(const RowCall &call);
-  void appendTile(ir::Node part, const RowCall &call, Tile &tile, Sums &sums);
+  void appendTile(ir::Node part, const RowCall &call, Part &tile, Sums &sums);
   void appendSummed(ir::Node part, const RowCall &call, Sums &sums);
   void finishSums(const RowCall &call, const Sums &sums);
 
   ir::Operand narrow(ir::Operand view, const RowForm &form, RowDims dims, const Tile &tile) const;
-  ir::Operand innerView(const ir::Operand &whole, const RowForm &form, RowDims dims, Tile &tile);
+  ir::Operand innerView(const ir::Operand &whole, const RowForm &form, RowDims dims, Part &tile);
   ir::Operand fresh(ir::Operand like, ir::DType dtype, const ir::Node &origin);
   ir::Operand emit(const ir::Node &origin, std::string op, std::vector<ir::Operand> reads,
                    std::vector<ir::Argument> arguments, ir::Operand result);
@@ -51,7 +46,7 @@ private:
   ir::Graph &graph;
   const RowChain &rows;
   bool wideProducts;
-  std::vector<Tile> tiles;
+  std::vector<Part> tiles;
 };
 
 } // namespace memopt::passes

@@ -20,6 +20,16 @@ constexpr int64_t kFewestRows = 4;
 /// Chains may come to this many calls, or to that many times the whole graph's.
 constexpr size_t kFewNewCalls = 2048, kMostGrowth = 4;
 
+/// Matrix kernels work on blocks of rows.
+constexpr int64_t kRowBlock = 64;
+
+/// Deals `total` out to `parts` in turn, a `block` at a time. So no part is larger for a smaller total, and a
+/// shorter batch fits the tiles of a longer one.
+int64_t shareOf(int64_t total, int64_t parts, int64_t block, int64_t part) {
+  return total / (parts * block) * block +
+         std::clamp<int64_t>(total % (parts * block) - part * block, 0, block);
+}
+
 /// What a set of calls reads and writes, apart from a chain's inner buffers.
 class Accesses {
 public:
@@ -48,6 +58,23 @@ private:
 };
 
 } // namespace
+
+std::vector<Tile> tilesOf(const TileGrid &grid) {
+  const int64_t groups = std::min<int64_t>(grid.count, grid.batches);
+  const int64_t parts = std::min(divideUp(grid.count, grid.batches), grid.tokens);
+  const int64_t block = grid.tokens >= parts * kRowBlock ? kRowBlock : 1;
+  std::vector<Tile> tiles;
+  for (int64_t group = 0, batch = 0; group < groups; ++group) {
+    const int64_t batches = shareOf(grid.batches, groups, 1, group);
+    for (int64_t part = 0, token = 0; part < parts; ++part) {
+      const int64_t tokens = shareOf(grid.tokens, parts, block, part);
+      tiles.push_back({batch, batches, std::exchange(token, token + tokens), tokens});
+    }
+    tiles.back().tokens.reset();
+    batch += batches;
+  }
+  return tiles;
+}
 
 Bytes largestCallIn(const std::vector<RowChain> &chains) { return largestOf(chains, &RowChain::largestCall); }
 
@@ -86,13 +113,16 @@ std::vector<int> tileCounts(const Graph &graph, const std::vector<RowChain> &cha
 
 // Gathers a chain's calls into loops over the tiles. A call from outside that stands among them goes before
 // the loop or, if it depends on it, after. No call leaves its phase.
-void tile(Graph &graph, const Chains &chains, TileCounts counts, bool wideProducts) {
+std::vector<TileGrid> tile(Graph &graph, const Chains &chains, TileCounts counts, bool wideProducts) {
   std::vector<Node> nodes = std::exchange(graph.nodes, {});
   std::deque<TileLoop> loops;
   std::vector<TileLoop *> owners(nodes.size()); // Per call.
+  std::vector<TileGrid> grids;
   const auto cut = [&](const RowChain &chain, int count) {
     if (count < 2)
       return;
+    if (const TileGrid grid{chain.batches, chain.fewestTokens, count}; !llvm::is_contained(grids, grid))
+      grids.push_back(grid);
     TileLoop &loop = loops.emplace_back(graph, chain, count, wideProducts);
     for (const auto &[position, form] : chain.calls)
       owners[position] = &loop;
@@ -139,6 +169,7 @@ void tile(Graph &graph, const Chains &chains, TileCounts counts, bool wideProduc
   }
   dropUnusedBuffers(graph);
   numberVersions(graph);
+  return grids;
 }
 
 } // namespace memopt::passes

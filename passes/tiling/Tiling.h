@@ -19,6 +19,24 @@ struct TileCounts {
   auto operator<=>(const TileCounts &) const = default;
 };
 
+/// The rows of a chain, and about how many tiles they are cut into.
+struct TileGrid {
+  int64_t batches, tokens;
+  int count;
+
+  bool operator==(const TileGrid &) const = default;
+};
+
+/// Whole batches, or tokens of one batch.
+struct Tile {
+  int64_t firstBatch = 0, batches = 1, firstToken = 0;
+  std::optional<int64_t> tokens; ///< If not all from the first on.
+
+  int64_t tokensOf(int64_t all) const { return tokens.value_or(all - firstToken); }
+};
+
+std::vector<Tile> tilesOf(const TileGrid &grid);
+
 struct Chains {
   std::vector<RowChain> first, later;
 };
@@ -31,7 +49,7 @@ std::vector<int> tileCounts(const ir::Graph &graph, const std::vector<RowChain> 
                             const std::vector<RowChain> &others = {});
 
 /// `graph` is not yet chunked, and `chains` are its own. Leaves the new calls unmeasured. With
-/// `wideProducts`, the device multiplies 16-bit matrices into an fp32 result.
-void tile(ir::Graph &graph, const Chains &chains, TileCounts counts, bool wideProducts);
+/// `wideProducts`, the device multiplies 16-bit matrices into an fp32 result. Returns the distinct grids.
+std::vector<TileGrid> tile(ir::Graph &graph, const Chains &chains, TileCounts counts, bool wideProducts);
 
 } // namespace memopt::passes

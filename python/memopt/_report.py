@@ -46,6 +46,7 @@ class Report:
     reduced_bytes: int
     categories: dict[str, int]  # What `live_peak_bytes` consists of.
     solver_runs: int  # The solver's searches so far, for all shapes.
+    plans_from_templates: int  # The new shapes so far that needed no pass.
     capture_seconds: float
     plan_seconds: float
     predicted_step_seconds: float

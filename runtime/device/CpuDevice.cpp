@@ -82,6 +82,7 @@ public:
     push(lane, [reached = static_cast<const CpuEvent &>(event).reached] { reached.wait(); });
   }
 
+  void holdCaller(const Event &event) override { await(event); }
   void await(const Event &event) override { wait(Lane::Compute, event); }
 
   Seconds between(const Event &start, const Event &end) override {

@@ -89,6 +89,8 @@ public:
   [[nodiscard]] virtual std::unique_ptr<Event> record(Lane lane, bool timed) = 0;
   /// Delays later work on `lane`.
   virtual void wait(Lane lane, const Event &event) = 0;
+  /// Delays the caller's own later work on the device, which must not be active, until such an event.
+  virtual void holdCaller(const Event &event) = 0;
   /// Blocks until an event of any lane but the host's has completed.
   virtual void await(const Event &event) = 0;
   /// Both events must have completed. If `end` is on the host lane, `start` is on an idle compute lane.

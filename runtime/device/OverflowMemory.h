@@ -8,6 +8,7 @@
 #include <llvm/ADT/STLExtras.h>
 
 #include <bit>
+#include <set>
 #include <vector>
 
 namespace memopt::runtime {
@@ -15,7 +16,8 @@ namespace memopt::runtime {
 /// The lanes must be idle when it is destroyed.
 class OverflowMemory {
 public:
-  explicit OverflowMemory(Device &device) : device(device) {}
+  /// `ops` gets the operators that come here.
+  OverflowMemory(Device &device, std::set<std::string> &ops) : device(device), ops(ops) {}
 
   std::byte *take(Bytes size) {
     // Sizes that depend on values differ in every step, and must not each get a block of their own.
@@ -39,9 +41,12 @@ public:
       block.taken = false;
   }
 
-  /// Tells the user, once, that `op` keeps coming here.
-  void announce(const std::string &op) {
-    if (device.notice && !std::exchange(announced, true))
+  /// A call of `op` has come here for the given time. The user hears, once, of one that keeps coming.
+  void note(const std::string &op, int times) {
+    // A library may need a run or two to choose its algorithm on a new thread.
+    constexpr int kTimesToAnnounce = 3;
+    ops.insert(op);
+    if (times == kTimesToAnnounce && device.notice && !std::exchange(announced, true))
       device.notice(op + " needs more memory for these values than when it was profiled, so it works partly "
                          "from host memory; --mode paged may be faster");
   }
@@ -54,6 +59,7 @@ private:
   };
 
   Device &device;
+  std::set<std::string> &ops;
   std::vector<Block> blocks;
   bool announced = false;
 };

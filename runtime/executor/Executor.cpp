@@ -3,8 +3,6 @@
 #include "runtime/Tensors.h"
 #include "support/Failure.h"
 
-#include <c10/core/Event.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <llvm/ADT/DenseSet.h>
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/ScopeExit.h>
@@ -47,19 +45,6 @@ std::vector<ir::BufferId> buffersOnHost(const ir::Graph &plan) {
         needed[id] || role == ir::Role::Input || role == ir::Role::Output)
       found.push_back(id);
   return found;
-}
-
-/// The opposite of what `Device::activate` does.
-void holdCallerBack(Device &device) {
-  if (device.where().is_cpu())
-    return;
-  const c10::impl::VirtualGuardImpl streams(device.where().type());
-  c10::Event done(device.where().type());
-  {
-    const std::shared_ptr<void> active = device.activate();
-    done.record(streams.getStream(device.where()));
-  }
-  done.block(streams.getStream(device.where()));
 }
 
 } // namespace
@@ -285,7 +270,7 @@ void Executor::runTo(Stop stop, const Outside &outside) {
     if (store.ranks() && device.where().is_cpu())
       device.wait(Lane::Compute, *device.record(Lane::Collective, false));
   }
-  holdCallerBack(device);
+  holdCallerBack();
   drain.release();
 }
 

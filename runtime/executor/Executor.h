@@ -39,9 +39,9 @@ public:
   /// An `idle` rank takes part in the collectives and the update, but runs none of the model's calls.
   void begin(Parts parts, std::vector<ir::Span> *trace = nullptr, bool idle = false);
 
-  /// Queues the run's nodes up to `stop`, and puts the caller's stream behind them. Only `Stop::End` waits
-  /// for the lanes. If a kernel rejects its input the run ends, but a deferred update is still finished
-  /// before the `Failure` leaves, so the state stays whole.
+  /// Queues the run's nodes up to `stop`, and puts the caller's stream behind those that use `outside`. Only
+  /// `Stop::End` waits for the lanes. If a kernel rejects its input the run ends, but a deferred update is
+  /// still finished before the `Failure` leaves, so the state stays whole.
   void runTo(Stop stop, const Outside &outside = {});
 
   /// Ends a run where it has stopped. What it has changed in the state still goes home.
@@ -125,6 +125,7 @@ private:
     std::unordered_map<ir::BufferId, std::unique_ptr<Event>> lastFetches; ///< Of inputs, before a stop.
     std::unordered_map<ir::BufferId, std::byte *> outside;                ///< Until the next stop.
     std::set<ir::BufferId> delivered;                                     ///< Outputs that have gone outside.
+    bool hasDelivered = false;                                            ///< Since the last stop.
     std::unique_ptr<Event> origin;
     std::vector<Timed> timed;
     std::exception_ptr failure;
@@ -138,6 +139,7 @@ private:
   const ir::Node *finishCall() const;
   void deliver(const Task &offload);
   void deliverTheRest();
+  void holdCallerBack();
   void queue(Batch &batch);
   void end();
   void addPoisons(std::vector<Task> &tasks) const;
@@ -156,7 +158,7 @@ private:
   std::vector<bool> fetched; ///< By buffer: whether the plan ever prefetches it.
   std::optional<Run> run;
   HostValues hostValues;
-  OverflowMemory overflow{device};
+  OverflowMemory overflow{device, store.pool.opsWithUnevenWorkspace};
   bool recording = false;
   /// The generator before and after each random call that will be replayed.
   std::unordered_map<ir::NodeId, std::pair<at::Tensor, at::Tensor>> randomStates;

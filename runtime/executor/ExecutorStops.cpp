@@ -53,6 +53,7 @@ void Executor::deliver(const Task &offload) {
   device.copy(Lane::Compute, Direction::ToHost, run->outside.at(id), offload.onDevice, plan.buffers[id].size);
   device.wait(offload.node->lane, *device.record(Lane::Compute, false));
   run->delivered.insert(id);
+  run->hasDelivered = true;
 }
 
 /// An output that is complete at a stop may have its offload beyond it.
@@ -67,6 +68,18 @@ void Executor::deliverTheRest() {
       run->outside.erase(task.node->buffer);
     }
   }
+}
+
+/// The caller's stream waits only for what uses the caller's memory. So after backward it can go on to the
+/// next batch.
+void Executor::holdCallerBack() {
+  const auto isInput = [this](const auto &port) { return plan.buffers[port.first].role == ir::Role::Input; };
+  const bool delivers = std::exchange(run->hasDelivered, false);
+  if (delivers || store.ranks())
+    device.holdCaller(*device.record(Lane::Compute, false));
+  for (const auto &[id, address] : llvm::make_filter_range(run->outside, isInput))
+    if (const auto fetch = run->lastFetches.find(id); fetch != run->lastFetches.end())
+      device.holdCaller(*fetch->second);
 }
 
 void Executor::abandon() {

@@ -28,9 +28,6 @@ bool sameStrides(const at::Tensor &tensor, const ir::Operand &view) {
   return true;
 }
 
-/// A library may need a run or two to choose its algorithm on a new thread, which is not worth a notice.
-constexpr int kOverflowsToAnnounce = 3;
-
 } // namespace
 
 /// Gives each result its buffer and everything else a part of the workspace. A kernel normally repeats the
@@ -136,8 +133,8 @@ void PlacedCall::run(HostValues &hostValues, OverflowMemory *overflow) const {
     placeResults(stack, hostValues, placement);
     overflowed = placement.overflowed;
   }
-  if (overflowed && ++overflows == kOverflowsToAnnounce)
-    overflow->announce(node->op);
+  if (overflowed)
+    overflow->note(node->op, ++overflows);
 }
 
 /// Moves each result that the kernel did not make in its planned range.

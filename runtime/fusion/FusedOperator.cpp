@@ -89,8 +89,7 @@ void prepareKernels(const ir::Graph &graph, c10::Device device) {
 }
 
 Bytes workspaceOf(const ir::Node &call, c10::Device device) {
-  const auto text = c10::ivalue::ConstantString::create(call.arguments[1].text);
-  Known &known = Registry::get().find(text);
+  Known &known = Registry::get().findPrepared(call.arguments[1].text);
   return aligned(device.is_cuda() ? Registry::get().kernel(known, variantOf(call, device)).source.workspace
                                   : known.interpreter.workspace());
 }

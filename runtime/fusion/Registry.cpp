@@ -74,6 +74,11 @@ Known &Registry::find(const c10::intrusive_ptr<c10::ivalue::ConstantString> &tex
   return known;
 }
 
+Known &Registry::findPrepared(llvm::StringRef text) {
+  const std::scoped_lock lock(mutex);
+  return findLocked(text);
+}
+
 const CudaKernel &Registry::kernel(Known &known, Variant variant) {
   const std::scoped_lock lock(mutex);
   if (!known.kernels.contains(variant))

@@ -36,6 +36,9 @@ public:
 
   /// The result is valid for as long as `text` lives.
   Known &find(const c10::intrusive_ptr<c10::ivalue::ConstantString> &text);
+  /// The same for a program that `prepare` has just been given.
+  Known &findPrepared(llvm::StringRef text);
+
   const CudaKernel &kernel(Known &known, Variant variant);
 
   /// Builds these kernels side by side, and forgets the programs that have long had no use.

@@ -5,6 +5,7 @@
 #include "runtime/device/Device.h"
 
 #include <optional>
+#include <set>
 
 namespace memopt::runtime {
 
@@ -42,6 +43,8 @@ public:
   [[noreturn]] void refuseHost(Bytes shortfall) const;
 
   std::string hostAdvice; ///< What else would help, if anything.
+  /// Those that have wanted more workspace for a shape than its plan had. Each new shape profiles them.
+  std::set<std::string> opsWithUnevenWorkspace;
 
 private:
   std::unique_ptr<Device> backend;

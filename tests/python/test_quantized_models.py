@@ -17,7 +17,7 @@ import safetensors.torch
 import torch
 import torchao.quantization as ao
 import transformers
-from bitsandbytes.nn.parametrize import replace_parameter_4bit
+from bitsandbytes.nn.parametrize import Bnb4bitParametrization, replace_parameter_4bit
 from quantized import BITSANDBYTES, TORCHAO, token_batches, with_lora, without_repacking
 from torch import nn
 from torch.utils._pytree import tree_map_only
@@ -159,6 +159,9 @@ def stack(make, device="cpu", depth=2, number=0):
     seed(number)
     layers = nn.Sequential(*(make() for _ in range(depth))).requires_grad_(False)
     ends = [nn.Linear(WIDTH, 4), nn.Linear(4, WIDTH)]
+    for part in layers.modules():
+        if isinstance(part, Bnb4bitParametrization):  # Its scales would stay on the host.
+            part.quant_state.to(device)
     return without_repacking(nn.Sequential(*ends, layers).to(device))
 
 

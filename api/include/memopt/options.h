@@ -168,9 +168,10 @@ struct Report {
   int worldSize = 1;                           ///< Sizes and times are those of this rank.
   int64_t gatheredBytes = 0, reducedBytes = 0; ///< Whole chunks that pass through collectives.
   bool usedStoredPlan = false;
-  int64_t solverRuns = 0;    ///< The solver's searches so far, for all shapes.
-  double captureSeconds = 0; ///< Capturing and profiling.
-  double planSeconds = 0;    ///< Solving, packing and verifying.
+  int64_t solverRuns = 0;         ///< The solver's searches so far, for all shapes.
+  int64_t plansFromTemplates = 0; ///< The new shapes so far that needed no pass.
+  double captureSeconds = 0;      ///< Capturing and profiling.
+  double planSeconds = 0;         ///< Solving, packing and verifying.
   double predictedStepSeconds = 0;
   double recomputeSeconds = 0;
   double lowerBoundSeconds = 0;

@@ -211,6 +211,11 @@ public:
     }
   }
 
+  void holdCaller(const Event &event) override {
+    const c10::cuda::CUDAGuard onDevice(index);
+    check(cudaStreamWaitEvent(c10::cuda::getCurrentCUDAStream(index), handleOf(event)), "ordering streams");
+  }
+
   void await(const Event &event) override {
     const c10::cuda::CUDAGuard onDevice(index);
     check(cudaEventSynchronize(handleOf(event)), "waiting for a copy");

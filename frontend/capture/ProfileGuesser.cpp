@@ -1,0 +1,161 @@
+#include "frontend/capture/ProfileGuesser.h"
+
+#include "ir/Outline.h"
+#include "ir/ops/OpInfo.h"
+#include "runtime/BackendFlags.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+#include <numeric>
+#include <set>
+
+namespace memopt::frontend {
+namespace {
+
+constexpr size_t kMostSites = 8192, kMostDimensions = 6;
+constexpr int64_t kWidestWindow = 64;
+
+/// Adds each size divided by `divisor`, with every remainder that can tip it over.
+void addQuotients(ir::Outliner &out, const ir::Node &call, int64_t divisor, llvm::ArrayRef<int64_t> addends) {
+  for (const ir::Operand &view : call.operands)
+    for (int64_t size : view.sizes)
+      for (int64_t addend : addends)
+        out.addNumber((size + addend) / divisor);
+}
+
+/// The call's site, and what the sizes of its results can be affine functions of.
+ir::Outline outlineOfSite(const ir::Node &call, size_t place) {
+  const ir::OpInfo &info = ir::opInfo(call.op);
+  ir::Outliner out;
+  out.addStructure(static_cast<int64_t>(place));
+  out.addText(runtime::BackendFlags::current().key());
+  out.add(call);
+  if (info.family != ir::Family::None)
+    return out.finish();
+
+  // Attention pads its rows.
+  addQuotients(out, call, 8, {0, 7});
+  addQuotients(out, call, 32, {31});
+  std::vector<int64_t> given;
+  for (const ir::Argument &argument : call.arguments) {
+    for (const ir::Argument &item :
+         argument.kind == ir::Argument::Kind::List ? llvm::ArrayRef<ir::Argument>(argument.items) : argument)
+      if (item.kind == ir::Argument::Kind::Int)
+        given.push_back(item.integer);
+  }
+  if (info.has(ir::kSlidesWindow)) {
+    for (int64_t stride : std::set(given.begin(), given.end())) {
+      if (stride < 2 || stride > kWidestWindow)
+        continue;
+      std::vector<int64_t> addends(stride);
+      std::iota(addends.begin(), addends.end(), 0);
+      out.addStructure(stride);
+      addQuotients(out, call, stride, addends);
+    }
+  } else if (!info.has(ir::kMatrixUnits)) {
+    // An unknown operator may take the least of two numbers, so each order of them is a site of its own.
+    for (const ir::Operand &view : call.operands)
+      llvm::append_range(given, view.sizes);
+    for (int64_t number : given)
+      out.addStructure(llvm::count_if(given, [&](int64_t other) { return other < number; }));
+  }
+  return out.finish();
+}
+
+/// Attention returns its lengths beside its tensors.
+ir::Outline outlineOfSizes(const Profile &profile) {
+  ir::Outliner out;
+  out.addStructure({profile.syncs, profile.draws, std::ssize(profile.undeclaredWrites)});
+  for (const ProfiledResult &result : profile.results) {
+    out.addStructure({static_cast<int64_t>(result.kind), static_cast<int64_t>(result.view.dtype),
+                      result.view.request, static_cast<int64_t>(result.operand), result.view.offset,
+                      std::ssize(result.view.sizes)});
+    for (int64_t size : result.view.sizes)
+      out.addNumber(size);
+  }
+  for (const c10::IValue &value : profile.returned)
+    if (value.isInt())
+      out.addNumber(value.toInt());
+  return out.finish();
+}
+
+bool isFresh(const ProfiledResult &result) { return result.kind != ProfiledResult::Kind::Argument; }
+
+/// Of every choice of a result's sizes.
+std::vector<int64_t> productsOfSizes(const Profile &profile) {
+  std::vector<int64_t> products;
+  for (const ProfiledResult &result : llvm::make_filter_range(profile.results, isFresh)) {
+    const size_t first = products.size();
+    products.push_back(1);
+    for (int64_t size : result.view.sizes)
+      for (size_t index = first, end = products.size(); index < end; ++index)
+        products.push_back(products[index] * size);
+  }
+  return products;
+}
+
+bool canBeGuessed(const ir::Node &call, const Profile &profile) {
+  const auto isTensorsOrCount = [](const c10::IValue &value) {
+    return value.isTensor() || value.isTensorList() || value.isInt();
+  };
+  const auto isPlain = [](const ProfiledResult &result) {
+    return result.kind != ProfiledResult::Kind::View && result.view.sizes.size() <= kMostDimensions;
+  };
+  return !ir::atenName(call).empty() && profile.hasRun && llvm::all_of(profile.returned, isTensorsOrCount) &&
+         llvm::all_of(profile.results, isPlain);
+}
+
+} // namespace
+
+void ProfileGuesser::learn(const ir::Node &call, size_t place, const Profile &profile) {
+  const ir::Outline given = outlineOfSite(call, place);
+  if (!canBeGuessed(call, profile)) {
+    sites.erase(given.structure);
+    return;
+  }
+  if (sites.size() == kMostSites)
+    sites.clear();
+  const ir::Outline sizes = outlineOfSizes(profile);
+  Site &site = sites[given.structure];
+  if (site.structure != sizes.structure)
+    site = {.structure = sizes.structure};
+  site.last = profile;
+  site.sizes.learn(given.numbers, sizes.numbers);
+  std::vector<int64_t> layouts;
+  for (const ProfiledResult &result : llvm::make_filter_range(profile.results, isFresh)) {
+    llvm::append_range(layouts, result.view.strides);
+    layouts.push_back(result.size.count);
+  }
+  site.layouts.learn(productsOfSizes(profile), layouts);
+}
+
+std::optional<Profile> ProfileGuesser::guess(const ir::Node &call, size_t place) const {
+  const ir::Outline given = outlineOfSite(call, place);
+  const auto site = sites.find(given.structure);
+  const auto sizes = site == sites.end() ? std::nullopt : site->second.sizes.predict(given.numbers);
+  if (!sizes)
+    return std::nullopt;
+  Profile profile = site->second.last;
+  profile.workspace = {};
+  profile.hasRun = false;
+  ir::Filler fromSizes(*sizes);
+  for (ProfiledResult &result : profile.results)
+    for (int64_t &size : result.view.sizes)
+      size = fromSizes.take();
+  for (c10::IValue &value : profile.returned)
+    if (value.isInt())
+      value = fromSizes.take();
+
+  const auto layouts = site->second.layouts.predict(productsOfSizes(profile));
+  if (!layouts)
+    return std::nullopt;
+  ir::Filler fromLayouts(*layouts);
+  for (ProfiledResult &result : llvm::make_filter_range(profile.results, isFresh)) {
+    for (int64_t &stride : result.view.strides)
+      stride = fromLayouts.take();
+    result.size = {fromLayouts.take()};
+  }
+  return profile;
+}
+
+} // namespace memopt::frontend
