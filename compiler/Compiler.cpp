@@ -204,8 +204,9 @@ Rewriter Compiler::rewriterFor(frontend::Captured captured, const StepKind &kind
 /// `size` is the `batchBytes` of the step as it was captured. Leaves its graph in `step`.
 std::optional<Compiled> Compiler::fitLowered(Lowered &step, const Rung &rung, Bytes size) {
   const Compiled &solved = *rung.solved;
+  passes::Summary summary = solved.summary;
   std::optional<ir::Graph> planned =
-      passes::fitPlan(step.captured.graph, solved.captured.graph, solved.planned);
+      passes::fitPlan(step.captured.graph, solved.captured.graph, solved.planned, summary.arena);
   if (!planned || llvm::errorToBool(ir::verify(*planned, ir::Stage::Planned)))
     return std::nullopt;
   if (const std::optional<Bytes> room = hostBudgetFor(step.captured.graph, solved.footprint);
@@ -221,7 +222,7 @@ std::optional<Compiled> Compiler::fitLowered(Lowered &step, const Rung &rung, By
                   .constants = step.constants,
                   .request = solved.request,
                   .footprint = solved.footprint,
-                  .summary = solved.summary,
+                  .summary = std::move(summary),
                   .spill = solved.spill,
                   .tiles = solved.tiles,
                   .isRoomy = movesActivations(solved) && size < passes::batchBytes(rung.captured.graph)};

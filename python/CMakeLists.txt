@@ -19,7 +19,7 @@ function(memopt_binding name headers soabi)
   target_include_directories(${name} SYSTEM PRIVATE ${headers})
   memopt_expose(${name} PRIVATE api/ReportFields.h)
   target_link_libraries(${name} PRIVATE memopt memopt_support ${TORCH_LIB_DIR}/libtorch_python.so)
-  target_compile_options(${name} PRIVATE -O0)
+  target_compile_options(${name} PRIVATE -O1)
   set_target_properties(${name} PROPERTIES PREFIX "" OUTPUT_NAME _C SUFFIX .${soabi}.so
                                            LIBRARY_OUTPUT_DIRECTORY ${package})
 endfunction()

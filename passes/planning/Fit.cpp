@@ -29,8 +29,8 @@ bool isSameKind(const Buffer &a, const Buffer &b) {
 
 class Fitter {
 public:
-  Fitter(const Graph &logical, const Graph &planned)
-      : logical(logical),
+  Fitter(const Graph &logical, const Graph &planned, Bytes &arena)
+      : logical(logical), planEnd(aligned(arena)), arena(arena),
         planned(planned), fitted{planned.name, planned.buffers, {}, planned.budget, planned.nextId},
         offsets(planned.buffers.size()) {}
 
@@ -86,15 +86,17 @@ private:
   }
 
   /// A library may want more workspace for a smaller call. It gets the end of a range that one of the call's
-  /// operands no longer fills, since nothing else can be using that.
+  /// operands no longer fills, since nothing else can be using that, or else what the plan leaves of the
+  /// budget.
   bool addWithSpareRoom(Node call, Bytes size) {
     const auto used = [&](const Operand &view) { return aligned(fitted.buffers[view.buffer].size); };
     const auto lender = llvm::find_if(call.operands, [&](const Operand &view) {
       return offsets[view.buffer] && used(view) + aligned(size) <= aligned(planned.buffers[view.buffer].size);
     });
-    if (lender == call.operands.end())
+    const Bytes offset = lender == call.operands.end() ? planEnd : *offsets[lender->buffer] + used(*lender);
+    arena = std::max(arena, offset + aligned(size));
+    if (arena > *planned.budget)
       return false;
-    const Bytes offset = *offsets[lender->buffer] + used(*lender);
     call.operands.resize(withoutWorkspace(call).size());
     addWorkspace(fitted, call, size);
     const BufferId spare = call.operands.back().buffer;
@@ -104,7 +106,10 @@ private:
     return true;
   }
 
-  const Graph &logical, &planned;
+  const Graph &logical;
+  const Bytes planEnd;
+  Bytes &arena;
+  const Graph &planned;
   Graph fitted;
   std::vector<std::optional<Bytes>> offsets; ///< Of each buffer's last allocation.
 };
@@ -182,11 +187,11 @@ Bytes batchBytes(const Graph &graph) {
   return total;
 }
 
-std::optional<Graph> fitPlan(const Graph &logical, const Graph &larger, const Graph &planned) {
+std::optional<Graph> fitPlan(const Graph &logical, const Graph &larger, const Graph &planned, Bytes &arena) {
   const std::optional<BufferMap> match = matchBuffers(logical, larger);
   if (!match || !isWithin(logical, larger, *match))
     return std::nullopt;
-  return Fitter(logical, planned).run(*match);
+  return Fitter(logical, planned, arena).run(*match);
 }
 
 } // namespace memopt::passes

@@ -35,6 +35,8 @@ void addHeadroom(ir::Graph &graph, double factor);
 Bytes batchBytes(const ir::Graph &graph);
 
 /// `planned`, which is a plan of `larger`, with the calls and sizes of `logical`. Empty if that does not fit.
-std::optional<ir::Graph> fitPlan(const ir::Graph &logical, const ir::Graph &larger, const ir::Graph &planned);
+/// `arena` is the size of the plan's, and may be raised within its budget.
+std::optional<ir::Graph> fitPlan(const ir::Graph &logical, const ir::Graph &larger, const ir::Graph &planned,
+                                 Bytes &arena);
 
 } // namespace memopt::passes

@@ -10,6 +10,7 @@
 #include "support/Size.h"
 
 #include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_cpp_function.h>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
@@ -154,6 +155,26 @@ at::Tensor unpack(const std::pair<at::Tensor, int64_t> &saved) {
   return tensor;
 }
 
+/// The nodes of autograd's graph that are not LibTorch's own formulas: leaves and `autograd.Function`s. The
+/// search stops at the nodes with the sequence numbers `ends`.
+py::list specialNodesBehind(const std::vector<at::Tensor> &tensors, const std::set<uint64_t> &ends) {
+  torch::autograd::edge_list pending;
+  for (const at::Tensor &tensor : tensors)
+    pending.emplace_back(tensor.grad_fn(), 0);
+  ska::flat_hash_set<const void *> seen;
+  py::list found;
+  while (!pending.empty()) {
+    const auto node = std::move(pending.back().function);
+    pending.pop_back();
+    if (!node || ends.contains(node->sequence_nr()) || !seen.insert(node.get()).second)
+      continue;
+    pending.insert(pending.end(), node->next_edges().begin(), node->next_edges().end());
+    if (!std::strstr(typeid(*node).name(), "8autograd9generated"))
+      found.append(py::reinterpret_steal<py::object>(torch::autograd::functionToPyObject(node)));
+  }
+  return found;
+}
+
 /// `words` are in the order of the enumeration.
 template <class Enum> Enum choice(const py::dict &given, const char *name, std::vector<std::string> words) {
   const std::string word = py::str(given[name]);
@@ -262,6 +283,7 @@ void bindSources(py::module_ &module) {
       .def("release_value", &releaseValue)
       .def("known_value", &running::knownValue, Unlocked())
       .def("is_from_outside", &running::isFromOutside)
+      .def("special_nodes_behind", &specialNodesBehind)
       .def("pack", &pack)
       .def("unpack", &unpack)
       .def("value_of", &running::valueOf, Unlocked())

@@ -1,7 +1,7 @@
 """One call of an eager module: its arguments, and the Python state that it starts from."""
 
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -105,7 +105,7 @@ class StandIns:
                 self.tensors[index] = self.tensors[index].as_subclass(type(original))
             vars(self.tensors[index]).update(vars(original))
         self._histories = [tensor.grad_fn for tensor in self.tensors[: len(call.inputs.tensors)]]
-        self._ends = {tensor.grad_fn for tensor in self.tensors}
+        self._ends = {tensor.grad_fn._sequence_nr() for tensor in self.tensors if tensor.grad_fn}
         self._dead_ends = {}  # Leaves that no gradient may reach, with the reason.
         for index, tensor in enumerate(call.attributes, len(call.inputs.tensors)):
             if torch.is_grad_enabled() and (reason := why_no_gradient(tensor, call.state.paths[id(tensor)])):
@@ -124,15 +124,9 @@ class StandIns:
                 found[index] = tensor.view_as(tensor) if has_history else tensor.detach()
         return found
 
-    def nodes_behind(self, tensors: Iterable[Tensor]) -> Iterator[Any]:
-        """Autograd's nodes, each once over all calls of this method."""
-        seen = self._ends
-        pending = [tensor.grad_fn for tensor in tensors]
-        while pending:
-            if (node := pending.pop()) is not None and node not in seen:
-                seen.add(node)
-                pending += [following for following, _ in node.next_functions]
-                yield node
+    def nodes_behind(self, tensors: list[Tensor]) -> list[Any]:
+        """The leaves and the `autograd.Function`s in autograd's graph."""
+        return _C.special_nodes_behind(tensors, self._ends)
 
     def refuse_lost_gradient(self, node: Any, weights: set[Tensor]) -> None:
         leaf = getattr(node, "variable", None)

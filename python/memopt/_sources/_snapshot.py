@@ -336,7 +336,11 @@ class Snapshot:
         for cell in self._holders.values() if kind is Tensor else self.cells:
             old = cell.read(cell.target)
             new = [item if type(item) in ATOMS else substitute(item, replace, kind) for item in old]
-            if not same(old, new):
+            if same(old, new):
+                continue
+            if cell.is_namespace and type(cell.target) is dict:  # Its keys are names, and stay.
+                cell.target.update(zip(old, new[len(old) // 2 :], strict=False))
+            else:
                 cell.write(cell.target, new)
 
     @contextlib.contextmanager

@@ -56,7 +56,7 @@ public:
     for (int batch = 0; batch < 4; ++batch)
       data.emplace_back(at::randn({2 * n, n}, type), at::randint(n, {n}, type.dtype(at::kLong)));
     sequences.push_back(at::randn({kMostRows, kLongest, n}, type));
-    for (int batch = 0; batch < 9; ++batch)
+    for (int batch = 0; batch < 24; ++batch)
       sequences.push_back(at::randn(
           {dice.chance(70) ? kMostRows : 1 + dice.below(kMostRows), 2 + dice.below(kLongest - 1), n}, type));
     const bool traced = frontend == Frontend::Traced;
@@ -180,11 +180,16 @@ struct Training {
   std::map<std::string, at::Tensor> state;
 };
 
+/// Every fourth model meets enough shapes for templates.
+int batchCount(const Subject &subject, const Options &options) {
+  return (subject.seed % 4 == 0 ? 18 / options.accumulate : kUpdates) * options.accumulate;
+}
+
 Training trainEagerly(Subject &subject, const Options &options) {
   Training training;
   EagerOptimizer optimizer(options);
   at::manual_seed(subject.seed);
-  for (int batch = 0; batch < kUpdates * options.accumulate; ++batch) {
+  for (int batch = 0; batch < batchCount(subject, options); ++batch) {
     const at::Tensor loss = subject.call("forward", subject.batch(batch + 1)).toTensor();
     (loss / options.accumulate).backward();
     training.losses.push_back(loss.item<double>());
@@ -200,7 +205,7 @@ Training trainEagerly(Subject &subject, const Options &options) {
 Training train(Subject &subject, Model &model, const Options &options) {
   Training training;
   at::manual_seed(subject.seed);
-  for (int batch = 0; batch < kUpdates * options.accumulate; ++batch) {
+  for (int batch = 0; batch < batchCount(subject, options); ++batch) {
     const StepResult result = model.step(subject.batch(batch + 1));
     training.losses.push_back(result.loss);
     if (result.finished)
@@ -251,7 +256,7 @@ void expectSame(const Training &ours, const Training &eager, double tolerance) {
         << name;
 }
 
-void checkModel(uint64_t seed, Backend backend) {
+void checkModel(uint64_t seed, Backend backend, int64_t &fromTemplates) {
   Subject subject(seed, backend == Backend::Cuda ? at::kCUDA : at::kCPU);
   SCOPED_TRACE("MEMOPT_FIRST_SEED=" + std::to_string(seed) + " MEMOPT_MODELS=1\n" + subject.program.body);
   try {
@@ -278,6 +283,7 @@ void checkModel(uint64_t seed, Backend backend) {
     SCOPED_TRACE(report.mode + " " + report.pagedBecause);
     expectSame(ours, eager, subject.program.isDouble ? 1e-8 : 2e-4);
     EXPECT_LE(report.peakBytes, options.budget);
+    fromTemplates += report.plansFromTemplates;
     // The compiler may remove a statement that depends on values, so only the other two cases are certain.
     if (options.mode == Mode::Paged || !subject.program.dependsOnValues) {
       EXPECT_EQ(report.mode, options.mode == Mode::Paged ? "paged" : "planned");
@@ -301,8 +307,11 @@ void checkModels(Backend backend) {
   at::set_num_threads(1);
   const jit::GraphOptimizerEnabledGuard asWritten(false);
   const uint64_t first = setting("MEMOPT_FIRST_SEED", 0), count = setting("MEMOPT_MODELS", 100);
+  int64_t fromTemplates = 0;
   for (uint64_t seed = first; seed < first + count; ++seed)
-    checkModel(seed, backend);
+    checkModel(seed, backend, fromTemplates);
+  EXPECT_GE(fromTemplates, count / 50);
+  std::cout << fromTemplates << " plans came from templates\n";
   std::filesystem::remove_all(cache);
 }
 

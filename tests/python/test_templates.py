@@ -1,0 +1,126 @@
+"""After a few shapes, a new one gets its plan from a template, with no backward recording and no pass."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from test_shapes import padded
+from torch import nn
+from twins import Body, assert_close, optimize, seed, train_both
+
+WIDTH = 8
+
+
+def sequences(count=24, rows=(3,), lengths=range(9, 70), number=0):
+    dice = random.Random(number)
+    return [(torch.randn(dice.choice(rows), length, WIDTH),) for length in dice.sample(lengths, count)]
+
+
+def after_layer(forward):
+    seed()
+    return Body(lambda self, x: forward(self.layer(x)), layer=nn.Linear(WIDTH, WIDTH))
+
+
+def band(h, window):
+    places = torch.arange(h.shape[1], device=h.device)
+    distance = places[:, None] - places
+    return ((h @ h.mT).masked_fill((distance < 0) | (distance >= window), -1e9)).softmax(-1) @ h
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(context, h):
+        context.save_for_backward(h)
+        return h * h
+
+    @staticmethod
+    def backward(context, gradient):
+        (h,) = context.saved_tensors
+        return gradient * h * (2 if h.shape[1] < 50 else 3)
+
+
+# Their sizes are affine functions of the length, or such functions of a quotient.
+REGULAR = {
+    "attention": lambda h: F.scaled_dot_product_attention(*[h[:, None]] * 3, is_causal=True),
+    "mean": lambda h: h - h.mean(1, keepdim=True),
+    "shift": lambda h: torch.cat([h[:, 1:], h[:, :1].exp()], 1),
+    "positions": lambda h: h * torch.arange(h.shape[1], device=h.device)[:, None] / 50,
+    "strided convolution": lambda h: F.conv1d(h.mT, h.new_ones(4, WIDTH, 3), stride=2).tanh(),
+    "pooling": lambda h: F.max_pool2d(h, 3, 2, ceil_mode=True),
+    "band": lambda h: band(h, 40),
+}
+
+# Each has a remainder, a threshold or a root, in its forward or its backward pass.
+IRREGULAR = {
+    "window": lambda h: h[:, -40:].cumsum(1) + h[:, :40],
+    "halves": lambda h: torch.cat(h.chunk(2, 1)[::-1], 1) * h,
+    "every third": lambda h: h[:, ::3].sin(),
+    "padding to blocks": lambda h: F.pad(h, (0, 0, 0, -h.shape[1] % 16)).unflatten(1, (-1, 16)).softmax(2),
+    "unfold": lambda h: h.unfold(1, 4, 3).sin(),
+    "spectrum": lambda h: torch.fft.irfft(torch.fft.rfft(h, dim=1) * 1j, n=h.shape[1], dim=1) + h,
+    "resampling": lambda h: F.interpolate(h.mT, scale_factor=1.3, mode="linear"),
+    "adaptive pooling": lambda h: F.adaptive_avg_pool1d(h.mT, 5),
+    "diagonal": lambda h: h.repeat(1, 1, 5).diagonal(3, 1, 2).exp(),
+    "singular values": lambda h: torch.linalg.svdvals(h.repeat(1, 1, 5) + torch.eye(h.shape[1], 40, device=h.device)),
+    "top quarter": lambda h: h.topk(h.shape[1] // 4, 1).values,
+    "roll": lambda h: h.roll(h.shape[1] // 5, 1) * h,
+    "root": lambda h: h * h.shape[1] ** -0.5,
+    "as_strided": lambda h: h.as_strided((h.shape[1] // 2, 4), (5, 1)).sin(),
+    "branch": lambda h: h.sin() if h.shape[1] % 3 else h.cos(),
+    "variance": lambda h: h / h.std(1, keepdim=True),
+}
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("name", REGULAR)
+def test_most_new_shapes_need_no_pass(name, static, device):
+    data = [(torch.randn(3, 70, WIDTH),), *sequences()]
+    model, _ = train_both(after_layer(REGULAR[name]), data, device, static=static)
+    assert model.report().plans_from_templates >= 12
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("name", IRREGULAR)
+def test_no_formula_is_trusted_beyond_what_its_samples_show(name, static, device):
+    # The first samples are short and even, so they hide thresholds and remainders.
+    data = [(torch.randn(3, 70, WIDTH),), *sequences(6, lengths=range(10, 34, 2)), *sequences(14, number=1)]
+    train_both(after_layer(IRREGULAR[name]), data, device, static=static)
+
+
+def test_two_dimensions_may_vary(device):
+    data = [(torch.randn(6, 70, WIDTH),), *sequences(30, rows=range(1, 7))]
+    model, _ = train_both(after_layer(REGULAR["attention"]), data, device)
+    assert model.report().plans_from_templates >= 10
+
+
+def test_code_in_backward_still_has_the_last_word(device):
+    data = [(torch.randn(3, 70, WIDTH),), *sequences(10, lengths=range(9, 50)), *sequences(10, number=1)]
+    model, _ = train_both(after_layer(Square.apply), data, device)
+    assert model.report().plans_from_templates > 0
+
+
+def language_model(**sizes):
+    seed()
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 256} | sizes
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=2))
+
+
+def test_a_loss_that_is_tiled_by_tokens(device):
+    module = language_model(vocab_size=8192).train()
+    data = [padded(length) for length in (200, *random.Random(0).sample(range(140, 200), 24))]
+    model, _ = train_both(module, data, device, budget="12MiB")
+    assert model.ir().count("aten.nll_loss_forward") > 2
+    assert model.report().plans_from_templates >= 12
+
+
+def test_decoding_runs_from_templates(device):
+    module = language_model().eval()
+    prompt = torch.arange(3, 13, device=device)[None]
+    options = {"max_new_tokens": 60, "min_new_tokens": 60, "output_logits": True, "return_dict_in_generate": True}
+    expected = copy.deepcopy(module).to(device).generate(prompt, **options)
+    model = optimize(module, None, device, infer=True)
+    assert_close(model.generate(prompt, **options).logits, expected.logits)
+    assert model.report().plans_from_templates >= 45
