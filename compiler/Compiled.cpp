@@ -4,6 +4,15 @@
 
 namespace memopt::compiler {
 
+frontend::Captured withoutGraph(frontend::Captured &captured) {
+  ir::Graph graph = std::exchange(captured.graph, {});
+  frontend::Captured rest = captured;
+  captured.graph = std::move(graph);
+  rest.constants.clear();
+  rest.forwardOutline = rest.backwardOutline = nullptr;
+  return rest;
+}
+
 std::vector<passes::SweepPoint> sweep(const Compiled &compiled, llvm::ArrayRef<Bytes> budgets) {
   std::vector<passes::SweepPoint> all = passes::sweep(compiled.captured.graph, compiled.request, budgets);
   for (const ir::Graph &graph : compiled.alternatives)

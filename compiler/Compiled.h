@@ -29,6 +29,9 @@ struct Compiled {
   std::vector<ir::Graph> alternatives;
 };
 
+/// All but the graph, its constants and its outlines. `captured` stays as it is.
+frontend::Captured withoutGraph(frontend::Captured &captured);
+
 /// As `passes::sweep`, with the better of the plan's graph and its alternatives at each budget.
 std::vector<passes::SweepPoint> sweep(const Compiled &compiled, llvm::ArrayRef<Bytes> budgets);
 

@@ -1,6 +1,5 @@
 #include "compiler/Compiler.h"
 
-#include "compiler/Measure.h"
 #include "compiler/Rewriter.h"
 #include "compiler/Settings.h"
 #include "compiler/StoredPlan.h"
@@ -11,8 +10,6 @@
 #include "support/Failure.h"
 #include "support/Size.h"
 
-#include "ir/Editing.h"
-#include "ir/verify/Verifier.h"
 #include "runtime/executor/Executor.h"
 #include "support/Ranges.h"
 #include <c10/core/DeviceGuard.h>
@@ -24,47 +21,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-/// How much larger than its own batch a plan is made once shapes are seen to vary.
-constexpr double kHeadroom = 1.3;
-
-/// An evaluation may keep growing, as decoding does. It gets more, up to one such share of the budget.
-constexpr double kMostHeadroom = 16, kSmallShare = 4;
-
-/// A batch gets a smaller plan solved for it if it fills less than this part of the one that it runs in.
-constexpr double kWorthOwnRung = 0.55;
-
-/// The part of the host's overhead that the constants of fitted plans may take.
-constexpr Bytes kRoomForConstants{mib(32)};
-
 /// One part in this many of the host's room is kept for activations, even if state must then go to the disk.
 constexpr int64_t kRoomPerOffloads = 4;
-
-/// The step's largest call exceeds the budget.
-struct TooLarge {
-  passes::Footprint footprint;
-};
-
-/// All but the graph, its constants and its outlines.
-frontend::Captured withoutGraph(frontend::Captured &captured) {
-  ir::Graph graph = std::exchange(captured.graph, {});
-  frontend::Captured rest = captured;
-  captured.graph = std::move(graph);
-  rest.constants.clear();
-  rest.forwardOutline = rest.backwardOutline = nullptr;
-  return rest;
-}
-
-std::vector<ir::Buffer> residentsOf(const ir::Graph &planned) {
-  std::vector<ir::Buffer> residents;
-  llvm::copy_if(planned.buffers, std::back_inserter(residents), [](const ir::Buffer &buffer) {
-    return buffer.resident && buffer.role != ir::Role::Constant;
-  });
-  return residents;
-}
-
-bool movesActivations(const Compiled &plan) {
-  return plan.summary.offloaded + plan.summary.recomputed > Bytes{} || plan.tiles.any();
-}
 
 } // namespace
 
@@ -199,198 +157,6 @@ Compiled Compiler::solveMovingToDisk(Rung rung) {
 
 Rewriter Compiler::rewriterFor(frontend::Captured captured, const StepKind &kind, double headroom) {
   return {std::move(captured), {*profiler, store, options, machine, kind, headroom}};
-}
-
-/// `size` is the `batchBytes` of the step as it was captured. Leaves its graph in `step`.
-std::optional<Compiled> Compiler::fitLowered(Lowered &step, const Rung &rung, Bytes size) {
-  const Compiled &solved = *rung.solved;
-  passes::Summary summary = solved.summary;
-  std::optional<ir::Graph> planned =
-      passes::fitPlan(step.captured.graph, solved.captured.graph, solved.planned, summary.arena);
-  if (!planned || llvm::errorToBool(ir::verify(*planned, ir::Stage::Planned)))
-    return std::nullopt;
-  if (const std::optional<Bytes> room = hostBudgetFor(step.captured.graph, solved.footprint);
-      room && solved.summary.host > *room + kRoomForConstants)
-    return std::nullopt;
-  for (const ir::Node &call : planned->nodes)
-    if (!call.operands.empty() &&
-        std::cmp_greater_equal(call.operands.back().buffer, solved.planned.buffers.size()))
-      pool.opsWithUnevenWorkspace.insert(call.op);
-  ladder.noteUse(rung);
-  return Compiled{.captured = withoutGraph(step.captured),
-                  .planned = std::move(*planned),
-                  .constants = step.constants,
-                  .request = solved.request,
-                  .footprint = solved.footprint,
-                  .summary = std::move(summary),
-                  .spill = solved.spill,
-                  .tiles = solved.tiles,
-                  .isRoomy = movesActivations(solved) && size < passes::batchBytes(rung.captured.graph)};
-}
-
-std::optional<Compiled> Compiler::fit(const frontend::Captured &captured, const StepKind &kind,
-                                      const Ladder::Match &match) {
-  if (!match.isWithin || !match.rung.serves(kind))
-    return std::nullopt;
-  profiler->timing = frontend::Timing::None;
-  frontend::Captured own = captured;
-  passes::adoptNominalSizes(own.graph, match.rung.captured.graph, match.buffers);
-  Lowered step{withoutGraph(own), match.rung.solved->tiles};
-  Rewriter rewriter = rewriterFor(std::move(own), kind);
-  std::optional<ir::Graph> logical = rewriter.lower(step.tiles);
-  if (!logical)
-    return std::nullopt;
-  step.captured.graph = std::move(*logical);
-  step.grids = rewriter.grids();
-  step.origins = std::move(rewriter.origins);
-  step.constants = std::move(rewriter.constants);
-  std::optional<Compiled> fitted = fitLowered(step, match.rung, passes::batchBytes(captured.graph));
-  if (!fitted)
-    return std::nullopt;
-  fitted->captured.graph = step.captured.graph;
-  if (captured.forwardOutline && !store.ranks()) {
-    step.captured.forwardOutline = captured.forwardOutline;
-    step.captured.backwardOutline = captured.backwardOutline;
-    templates.learn(std::move(step), kind);
-  }
-  return fitted;
-}
-
-/// Empty unless the smallest plan that has room has a template that is sure of this shape.
-std::optional<Compiled> Compiler::instantiate(const frontend::StepSoFar &forward, const StepKind &kind) {
-  if (kind.ownResidents || store.ranks())
-    return std::nullopt;
-  const Bytes size = passes::batchBytes(forward.graph);
-  bool isSmallest = true;
-  for (const Rung *rung : ladder.withRoomFor(forward)) {
-    if (!rung->serves(kind)) {
-      isSmallest &= !rung->isCurrent;
-      continue;
-    }
-    if (isSmallest && movesActivations(*rung->solved) && wantsSmallerRung(size, *rung))
-      return std::nullopt; // That needs the whole step.
-    std::optional<Compiled> fitted;
-    bool wasTried = false;
-    templates.instantiate(forward, kind, rung->solved->tiles, [&](Lowered step) {
-      wasTried = true;
-      for (ir::Node &call : step.captured.graph.nodes)
-        if (pool.opsWithUnevenWorkspace.contains(call.op))
-          ir::markUnmeasured(call);
-      step.constants.merge(addConstants(store, std::exchange(step.captured.constants, {})));
-      if (measureCalls(step.captured.graph, *profiler, options.notice))
-        fitted = fitLowered(step, *rung, size);
-      if (fitted)
-        fitted->captured.graph = std::move(step.captured.graph);
-      return fitted.has_value();
-    });
-    if (fitted || !wasTried)
-      return fitted;
-    isSmallest = false;
-  }
-  return std::nullopt;
-}
-
-std::optional<Compiled> Compiler::fromTemplate(const frontend::Recording &recording, const StepKind &kind,
-                                               const std::function<void()> &freeArena) {
-  const std::optional<frontend::StepSoFar> forward = recording.soFar();
-  std::optional<Compiled> compiled;
-  if (forward)
-    record(freeArena, [&] { compiled = instantiate(*forward, kind); });
-  if (!compiled ||
-      (!recording.backwardKey.empty() && recording.backwardKey != compiled->captured.backwardKey))
-    return std::nullopt;
-  noteNewShape(/*isFromTemplate=*/true);
-  return compiled;
-}
-
-void Compiler::noteNewShape(bool isFromTemplate) {
-  instances += isFromTemplate ? 1 : 0;
-  profiler->forgetOldCalls();
-  ladder.tick(isFromTemplate, options.checkInterrupt);
-}
-
-bool Compiler::wantsSmallerRung(Bytes size, const Rung &rung) const {
-  return !store.ranks() && !ladder.isSolving() &&
-         static_cast<double>(size.count) <=
-             kWorthOwnRung * static_cast<double>(passes::batchBytes(rung.captured.graph).count);
-}
-
-/// Takes the smallest plan that has room.
-std::optional<Compiled> Compiler::fitIntoLadder(const frontend::Captured &captured, const StepKind &kind) {
-  bool isSmallest = true; // Or else a smaller plan has been tried, or could not be found.
-  for (const Ladder::Match &match : ladder.find(captured.graph)) {
-    if (std::optional<Compiled> fitted = fit(captured, kind, match)) {
-      if (fitted->isRoomy && isSmallest)
-        solveSmallerRung(captured, kind, match);
-      return fitted;
-    }
-    isSmallest &= !match.isWithin || !match.rung.isCurrent;
-  }
-  return std::nullopt;
-}
-
-/// Solves a plan that will serve other shapes too, and fits the step into it. Empty if there is no sign of
-/// any.
-std::optional<Compiled> Compiler::extendLadder(const frontend::Captured &captured, const StepKind &kind) {
-  const std::vector<Ladder::Match> matches = ladder.find(captured.graph);
-  if (matches.empty())
-    return std::nullopt;
-  const Ladder::Match &top = matches.back();
-  const auto isSuitable = [&](const Ladder::Match &match) { return match.rung.serves(kind); };
-  Rung rung{top.rung.captured, top.rung.headroom, kind};
-  profiler->timing = frontend::Timing::Rough;
-  if (!top.isWithin || isSuitable(top)) {
-    if (store.ranks())
-      return std::nullopt;
-    const double roomy = static_cast<double>(planningBudget.count) / kSmallShare /
-                         static_cast<double>(std::max(passes::batchBytes(captured.graph), Bytes{1}).count);
-    const double headroom = kind.how.train ? kHeadroom : std::clamp(roomy, kHeadroom, kMostHeadroom);
-    rung = {captured, headroom, kind};
-    passes::expectGrowth(rung.captured.graph, top.rung.captured.graph, top.buffers, headroom);
-    profiler->complete(rung.captured.graph);
-    // What stays resident must leave room for the largest batch, so that batch chooses it. But residents move
-    // by way of the host, which must then hold all of the state.
-    const bool canMove = !pool.hostRoom() || store.hostBytesBeside({}) <= *pool.hostRoom();
-    rung.kind.ownResidents |= canMove && (kind.how.train || options.infer) && ladder.isLargest(captured);
-  }
-  Compiled solved;
-  try {
-    solved = solve(std::move(rung));
-  } catch (const TooLarge &) {
-    return std::nullopt;
-  } catch (const BudgetError &) {
-    return std::nullopt;
-  } catch (const Failure &) { // Such as too little host memory. The step alone may still fit.
-    return std::nullopt;
-  }
-  std::optional<Compiled> fitted = fitIntoLadder(captured, kind);
-  if (fitted) {
-    fitted->movedResidents = solved.movedResidents;
-    fitted->planTime = solved.planTime;
-  }
-  return fitted;
-}
-
-/// A short batch should not pay for the offloading that a long one needs.
-void Compiler::solveSmallerRung(const frontend::Captured &captured, const StepKind &kind,
-                                const Ladder::Match &match) {
-  if (!wantsSmallerRung(passes::batchBytes(captured.graph), match.rung))
-    return;
-  Rung rung{captured, kHeadroom, kind};
-  passes::expectGrowth(rung.captured.graph, match.rung.captured.graph, match.buffers, kHeadroom);
-  profiler->timing = frontend::Timing::Rough;
-  profiler->complete(rung.captured.graph);
-  Rewriter rewriter = rewriterFor(rung.captured, kind, kHeadroom);
-  std::vector<Compiled> candidates = candidatesFor(rung, rewriter, rewriter.candidates(planningBudget));
-  if (candidates.empty())
-    return;
-  const Search search{pool, searches, residentsOf(match.rung.solved->planned), /*mustKeepResidents=*/true};
-  ladder.solveInBackground(std::move(rung), [search, candidates = std::move(candidates)](
-                                                const std::function<void()> &check) mutable {
-    for (Compiled &candidate : candidates)
-      candidate.request.checkInterrupt = check;
-    return search.fastest(std::move(candidates));
-  });
 }
 
 /// The largest of `own` and the footprints of the other plans that training on this batch may need: to

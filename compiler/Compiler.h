@@ -1,6 +1,6 @@
 /// \file
 /// From a model and a batch to a verified plan: capture, rewrite, chunk, solve. Throws `Failure`, or
-/// `BudgetError` where the device budget is at fault.
+/// `BudgetError` where the device budget is at fault. NewShapes.cpp has the methods that use the ladder.
 #pragma once
 
 #include "compiler/Ladder.h"
@@ -75,6 +75,14 @@ public:
   const std::vector<frontend::ModelTensor> &tensors() const { return state; }
 
 private:
+  /// The part of the host's overhead that the constants of fitted plans may take.
+  static constexpr Bytes kRoomForConstants{mib(32)};
+
+  /// The step's largest call exceeds the budget.
+  struct TooLarge {
+    passes::Footprint footprint;
+  };
+
   frontend::Captured capture(const Inputs &inputs, frontend::StepOptions how);
   void lendScratch();
   void record(const std::function<void()> &freeArena, llvm::function_ref<void()> work);
@@ -95,6 +103,7 @@ private:
                               const Ladder::Match &match);
   std::optional<Compiled> fitLowered(Lowered &step, const Rung &rung, Bytes size);
   std::optional<Compiled> instantiate(const frontend::StepSoFar &forward, const StepKind &kind);
+  void allowForUnevenWorkspaces(ir::Graph &logical, const Compiled &plan) const;
   void noteNewShape(bool isFromTemplate);
   bool wantsSmallerRung(Bytes size, const Rung &rung) const;
   std::optional<Compiled> fitIntoLadder(const frontend::Captured &captured, const StepKind &kind);

@@ -8,7 +8,7 @@
 #include <llvm/ADT/STLExtras.h>
 
 #include <bit>
-#include <set>
+#include <map>
 #include <vector>
 
 namespace memopt::runtime {
@@ -16,8 +16,8 @@ namespace memopt::runtime {
 /// The lanes must be idle when it is destroyed.
 class OverflowMemory {
 public:
-  /// `ops` gets the operators that come here.
-  OverflowMemory(Device &device, std::set<std::string> &ops) : device(device), ops(ops) {}
+  /// `ops` gets the operators that come here, each with the most that it has wanted.
+  OverflowMemory(Device &device, std::map<std::string, Bytes> &ops) : device(device), ops(ops) {}
 
   std::byte *take(Bytes size) {
     // Sizes that depend on values differ in every step, and must not each get a block of their own.
@@ -42,10 +42,10 @@ public:
   }
 
   /// A call of `op` has come here for the given time. The user hears, once, of one that keeps coming.
-  void note(const std::string &op, int times) {
+  void note(const std::string &op, Bytes wanted, int times) {
     // A library may need a run or two to choose its algorithm on a new thread.
     constexpr int kTimesToAnnounce = 3;
-    ops.insert(op);
+    ops[op] = std::max(ops[op], wanted);
     if (times == kTimesToAnnounce && device.notice && !std::exchange(announced, true))
       device.notice(op + " needs more memory for these values than when it was profiled, so it works partly "
                          "from host memory; --mode paged may be faster");
@@ -59,7 +59,7 @@ private:
   };
 
   Device &device;
-  std::set<std::string> &ops;
+  std::map<std::string, Bytes> &ops;
   std::vector<Block> blocks;
   bool announced = false;
 };

@@ -158,7 +158,7 @@ private:
   std::vector<bool> fetched; ///< By buffer: whether the plan ever prefetches it.
   std::optional<Run> run;
   HostValues hostValues;
-  OverflowMemory overflow{device, store.pool.opsWithUnevenWorkspace};
+  OverflowMemory overflow{device, store.pool.unevenWorkspaces};
   bool recording = false;
   /// The generator before and after each random call that will be replayed.
   std::unordered_map<ir::NodeId, std::pair<at::Tensor, at::Tensor>> randomStates;

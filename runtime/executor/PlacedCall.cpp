@@ -77,6 +77,7 @@ public:
   }
 
   bool overflowed = false;
+  Bytes wanted; ///< A workspace that would have held the requests that have overflowed.
 
 private:
   Bytes sizeOf(const ir::Operand &operand) const { return call.graph->buffers[operand.buffer].size; }
@@ -90,13 +91,15 @@ private:
     if (offset + size <= workspaceSize)
       return workspace + offset.count;
     parts.give(offset);
+    beyond += aligned(size);
+    wanted = std::max(wanted, offset + beyond);
     return takeOverflow(size);
   }
 
   const PlacedCall &call;
   OverflowMemory *overflow;
   std::byte *workspace = nullptr;
-  Bytes workspaceSize;
+  Bytes workspaceSize, beyond;
   FirstFit parts;
   llvm::SmallVector<std::byte *, 8> given; ///< By request.
 };
@@ -126,15 +129,16 @@ Stack PlacedCall::bind(const HostValues &hostValues) const {
 
 void PlacedCall::run(HostValues &hostValues, OverflowMemory *overflow) const {
   Stack stack = arguments ? *arguments : bind(hostValues);
-  bool overflowed = false;
+  std::optional<Bytes> wanted;
   {
     Placement placement(*this, overflow);
     op.call(stack, *node);
     placeResults(stack, hostValues, placement);
-    overflowed = placement.overflowed;
+    if (placement.overflowed)
+      wanted = placement.wanted;
   }
-  if (overflowed)
-    overflow->note(node->op, ++overflows);
+  if (wanted)
+    overflow->note(node->op, *wanted, ++overflows);
 }
 
 /// Moves each result that the kernel did not make in its planned range.
@@ -164,7 +168,8 @@ void PlacedCall::placeResults(const Stack &results, HostValues &hostValues, Plac
   for (auto &[index, result] : misplaced) {
     const void *memory = result.storage().data();
     requests[index] = sameStrides(result, node->operands[index]) ? placement.requestAt(memory) : -1;
-    if (llvm::is_contained(addresses, memory)) { // Another result may be about to move there.
+    const auto isTarget = [&](const auto &other) { return addresses[other.first] == memory; };
+    if (llvm::any_of(misplaced, isTarget)) { // Another result is about to move there.
       const ir::Operand dense = denseViewOf(result);
       result = tensorAt(placement.takeOverflow(extent(dense)), dense, device).copy_(result);
     }

@@ -4,8 +4,8 @@
 
 #include "runtime/device/Device.h"
 
+#include <map>
 #include <optional>
-#include <set>
 
 namespace memopt::runtime {
 
@@ -43,8 +43,8 @@ public:
   [[noreturn]] void refuseHost(Bytes shortfall) const;
 
   std::string hostAdvice; ///< What else would help, if anything.
-  /// Those that have wanted more workspace for a shape than its plan had. Each new shape profiles them.
-  std::set<std::string> opsWithUnevenWorkspace;
+  /// The operators that have wanted more workspace than a plan gave them, each with the most that it wanted.
+  std::map<std::string, Bytes> unevenWorkspaces;
 
 private:
   std::unique_ptr<Device> backend;
