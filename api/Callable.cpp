@@ -111,6 +111,11 @@ void running::defer(const at::Tensor &result) {
     recorder->deferred.insert(result.unsafeGetTensorImpl());
 }
 
+void running::keepWithinBudget(const at::Tensor &result) {
+  if (auto *recorder = dynamic_cast<frontend::Recorder *>(&callersInterceptor()))
+    recorder->cached.insert(result.unsafeGetTensorImpl());
+}
+
 void running::track(const at::Tensor &tensor) {
   if (frontend::Interceptor *interceptor = frontend::Interceptor::current(); interceptor && interceptor->kept)
     interceptor->kept->track(tensor);

@@ -70,8 +70,8 @@ Inputs withSmallOnesCopied(const Inputs &given) {
 } // namespace
 
 struct TrainingLoop::Call {
-  Call(const Inputs &given, Session &model)
-      : inputs(withSmallOnesCopied(given)), versions(versionsOf(inputs)), ambient(model),
+  Call(const Inputs &given, Session &model, bool trains)
+      : inputs(trains ? withSmallOnesCopied(given) : given), versions(versionsOf(inputs)), ambient(model),
         generation(model.control->generation()) {}
 
   Inputs inputs;
@@ -169,7 +169,7 @@ c10::IValue TrainingLoop::forward(const Inputs &inputs) {
   model.beginCall(inputs, purpose);
   if (trains)
     model.prepareForOwnLoop();
-  const auto call = std::make_shared<Call>(inputs, model);
+  const auto call = std::make_shared<Call>(inputs, model, trains);
   call->number = trains ? ++calls : 0;
   if (trains || model.compiler.source().runsInEveryCall())
     open.push_back(call);

@@ -19,6 +19,7 @@ def main() -> None:
     parser.add_argument("--budget", default="8GiB")
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--scheduler", action="store_true", help="change the learning rate at every step")
+    parser.add_argument("--static", action="store_true", help="skip the module's Python")
     args = parser.parse_args()
     if args.steps < 5:
         parser.error("--steps must be 5 or more, since the first and the last ones are not counted")
@@ -26,7 +27,7 @@ def main() -> None:
     module, tokens = build(args.workload, "cuda" if torch.cuda.is_available() else "cpu")
     module, tokens = module.cpu(), tokens.cpu()
     torch.cuda.empty_cache()
-    model = memopt.optimize(module, (tokens,), budget=args.budget)
+    model = memopt.optimize(module, (tokens,), budget=args.budget, static=args.static)
     del module
     optimizer = memopt.AdamW(model.parameters(), lr=1e-5, weight_decay=0.01, clip=1.0)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps) if args.scheduler else None
@@ -46,6 +47,7 @@ def main() -> None:
     result = {
         "workload": args.workload,
         "scheduler": args.scheduler,
+        "static": args.static,
         "mode": report.mode,
         "step_s": round(statistics.median(seconds[2:-1]), 4),
         "predicted_s": report.predicted_step_seconds,

@@ -8,6 +8,24 @@
 
 namespace memopt::engine {
 
+Bytes OutsideMemory::sizeOf(const frontend::Port &output) const {
+  for (const ir::Buffer &buffer : plan.buffers)
+    if (buffer.role == ir::Role::Output && buffer.name == output.buffer)
+      return buffer.size;
+  return runtime::extent(output.view);
+}
+
+void OutsideMemory::addCaches(llvm::ArrayRef<frontend::Port> ports, CacheMemory &memory) {
+  std::map<std::string, Bytes> wanted;
+  for (const frontend::Port &port : ports)
+    if (port.isCache)
+      wanted[port.buffer] = sizeOf(port);
+  const std::vector<c10::Storage> storages = memory.take(llvm::to_vector(llvm::make_second_range(wanted)));
+  for (const auto &[port, storage] : llvm::zip(wanted, storages))
+    tensors[port.first] =
+        runtime::tensorOn(storage, ir::flatView(0, ir::Access::Read, ir::DType::U8, port.second.count));
+}
+
 at::Tensor OutsideMemory::addOutput(const frontend::Port &port) {
   if (port.buffer.empty())
     return frontend::tensorWithoutValue(
@@ -15,14 +33,9 @@ at::Tensor OutsideMemory::addOutput(const frontend::Port &port) {
         "this result of the model has not been computed\n"
         "hint: pass a clone() of it to code that bypasses PyTorch's operators");
   at::Tensor &bytes = tensors[port.buffer];
-  if (!bytes.defined()) {
-    Bytes size = runtime::extent(port.view);
-    for (const ir::Buffer &buffer : plan.buffers)
-      if (buffer.role == ir::Role::Output && buffer.name == port.buffer)
-        size = buffer.size;
-    bytes = at::empty({size.count}, at::TensorOptions(device).dtype(c10::kByte));
-    starts[port.buffer] = static_cast<std::byte *>(bytes.mutable_data_ptr());
-  }
+  if (!bytes.defined())
+    bytes = at::empty({sizeOf(port).count}, at::TensorOptions(device).dtype(c10::kByte));
+  starts[port.buffer] = static_cast<std::byte *>(bytes.mutable_data_ptr());
   return runtime::tensorOn(bytes.storage(), port.view);
 }
 

@@ -1,8 +1,9 @@
 /// \file
 /// The caller's tensors on the device, which a plan reads and writes in place of its ports' homes on the
-/// host. They are made on the caller's stream, outside the budget.
+/// host. They are made on the caller's stream, outside the budget, unless they are a cache.
 #pragma once
 
+#include "engine/planned/CacheMemory.h"
 #include "frontend/capture/Capture.h"
 #include "runtime/executor/Executor.h"
 
@@ -11,6 +12,9 @@ namespace memopt::engine {
 class OutsideMemory {
 public:
   OutsideMemory(const ir::Graph &plan, c10::Device device) : plan(plan), device(device) {}
+
+  /// Comes before `addOutput`, and finds the memory for those of `ports` that count towards the budget.
+  void addCaches(llvm::ArrayRef<frontend::Port> ports, CacheMemory &memory);
 
   /// A new tensor that the run will fill. Ports of one buffer share their memory.
   at::Tensor addOutput(const frontend::Port &port);
@@ -24,6 +28,7 @@ public:
   const runtime::Executor::Outside &addresses() const { return starts; }
 
 private:
+  Bytes sizeOf(const frontend::Port &output) const;
   bool liesAs(const at::Tensor &value, const frontend::Port &port) const;
 
   const ir::Graph &plan;

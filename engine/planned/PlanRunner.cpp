@@ -70,8 +70,11 @@ void PlanRunner::makeExecutor(const PlanPtr &plan) {
     model.pool.releaseSpillSpace(); // The state may need its room.
   }
   // Growing moves every resident, so a model with several plans takes a quarter more than it needs.
-  if (grows)
-    model.store.resizeArena(cache.size() == 1 ? arena : std::min(limit, arena + Bytes{arena.count / 4}));
+  if (grows) {
+    const Bytes size = cache.size() == 1 ? arena : std::min(limit, arena + Bytes{arena.count / 4});
+    caches.makeRoomFor(size);
+    model.store.resizeArena(size);
+  }
   model.store.arrange(planned.buffers);
   model.pool.spillSpace(spill);
   plan->executor = std::make_unique<runtime::Executor>(planned, model.store, model.options.cudaGraphs);
@@ -134,7 +137,7 @@ void PlanRunner::beginUpdate(const PlanPtr &plan, double squares) {
 void PlanRunner::runTo(Plan &plan, runtime::Stop stop, const runtime::Executor::Outside &outside) {
   const runtime::FlagScope flags(plan.compiled.captured.flags);
   ranks.run([&] { plan.executor->runTo(stop, outside); });
-  highest = std::max(highest, plan.executor->peak());
+  highest = std::max(highest, plan.executor->peak() + caches.onDevice());
   if (stop == runtime::Stop::End && spans)
     measuredTimeline = report::timeline(plan.compiled.planned, plan.compiled.summary.spans,
                                         *std::exchange(spans, std::nullopt));

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "engine/Engine.h"
+#include "engine/planned/CacheMemory.h"
 #include "engine/sharded/RankSync.h"
 
 namespace memopt::engine {
@@ -15,7 +16,7 @@ class PlanRunner {
 public:
   /// All three must outlive the runner.
   PlanRunner(ModelContext &model, const compiler::PlanCache &cache, RankSync &ranks)
-      : model(model), cache(cache), ranks(ranks) {}
+      : caches(model.pool), model(model), cache(cache), ranks(ranks) {}
 
   /// Gives `plan` an executor, and the store the arena and the residents that it needs.
   void activate(const PlanPtr &plan);
@@ -43,12 +44,14 @@ public:
   const PlanPtr &owesUpdate() const { return pending; }
   void runDeferredUpdate(runtime::Stop stop = runtime::Stop::End);
 
-  /// The end of the highest arena range that has been used.
+  /// The end of the highest arena range that has been used, with the caches that were on the device then.
   Bytes peak() const { return highest; }
 
   void traceNextRun() { tracing = true; }
   /// The last traced run beside its prediction or, if there is none, the example's prediction.
   std::string timeline() const;
+
+  CacheMemory caches;
 
 private:
   void makeExecutor(const PlanPtr &plan);

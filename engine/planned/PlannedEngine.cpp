@@ -123,12 +123,14 @@ c10::IValue PlannedEngine::launch(const PlanPtr &plan, const Inputs &inputs, run
                                   bool onDevice) {
   const frontend::Captured &captured = plan->compiled.captured;
   OutsideMemory outside(plan->compiled.planned, pool.device().where());
+  runner.activate(plan);
+  if (onDevice)
+    outside.addCaches(captured.outputs, runner.caches);
   c10::IValue result;
   if (auto port = captured.outputs.begin(); onDevice)
     result = runtime::mapTensors(captured.result, [&](const at::Tensor &standIn) {
       return standIn.defined() ? outside.addOutput(*port++) : standIn;
     });
-  runner.activate(plan);
   beforeWrites(plan->written);
   if (stop == Stop::End &&
       !ranks.share().isIdle()) // Backward may read them again, after the caller has changed them.

@@ -18,6 +18,7 @@ struct Port {
   std::string buffer; ///< Empty for a result that is left out until it is asked for.
   ir::Operand view;
   std::optional<Bytes> storageStart; ///< If set, `view` is the bytes of the input's storage from here on.
+  bool isCache = false;              ///< It is a result that counts towards the budget.
 };
 
 /// What must keep its gaps and overlaps. Dense copies take less memory, and mostly act the same.

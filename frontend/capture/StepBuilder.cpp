@@ -160,7 +160,8 @@ at::Tensor StepBuilder::addOutput(const at::Tensor &result) {
   ir::Buffer &buffer = recorder.graph.buffers[view.buffer];
   if (std::exchange(buffer.role, ir::Role::Output) != ir::Role::Output)
     buffer.name = "output" + std::to_string(captured.outputs.size());
-  captured.outputs.push_back({buffer.name, view});
+  captured.outputs.push_back(
+      {buffer.name, view, std::nullopt, recorder.cached.contains(result.unsafeGetTensorImpl())});
   return recorder.standIn(view);
 }
 
@@ -168,6 +169,7 @@ void outlinePorts(ir::Outliner &out, llvm::ArrayRef<Port> ports) {
   out.addStructure(std::ssize(ports));
   for (const Port &port : ports) {
     out.addText(port.buffer);
+    out.addStructure(port.isCache);
     out.add(port.view);
   }
 }

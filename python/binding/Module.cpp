@@ -276,6 +276,7 @@ void bindSources(py::module_ &module) {
       .def("take_kept_tensors", &running::takeKeptTensors, Unlocked())
       .def("track", &running::track)
       .def("defer", &running::defer)
+      .def("keep_within_budget", &running::keepWithinBudget)
       .def("untracked", &running::untracked)
       .def("give_value", &giveValue)
       .def("lacks_memory", &running::lacksMemory)

@@ -105,7 +105,7 @@ def test_code_in_backward_still_has_the_last_word(device):
 def language_model(**sizes):
     seed()
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 256} | sizes
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=2))
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**{"num_hidden_layers": 2} | sizes))
 
 
 def test_a_loss_that_is_tiled_by_tokens(device):

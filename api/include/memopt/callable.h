@@ -105,6 +105,11 @@ MEMOPT_API std::vector<std::pair<at::Tensor, at::Tensor>> takeKeptTensors();
 /// `Model::operator()`.
 MEMOPT_API void defer(const at::Tensor &result);
 
+/// With `runsInEveryCall`: this result counts towards the budget, as a key-value cache should. It lies in
+/// host memory that the device can address if the budget has no room for it. Only for `Model::operator()`,
+/// and only with a plan.
+MEMOPT_API void keepWithinBudget(const at::Tensor &result);
+
 /// Counts `tensor` among those, though no operator has made it. Does nothing if no model is running.
 MEMOPT_API void track(const at::Tensor &tensor);
 

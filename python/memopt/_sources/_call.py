@@ -20,6 +20,8 @@ OUTSIDE_PARAMETER = (
 )
 NEW_PARAMETER = "forward creates a parameter\nhint: call the module once before you optimize it"
 
+CACHES = "transformers.cache_utils"
+
 
 class Target(NamedTuple):
     """What is called."""
@@ -70,7 +72,7 @@ class Call:
 
     def without_caches(self, result: Any) -> Any:
         """A training call drops transformers' key-value cache, unless it was asked for."""
-        caches = sys.modules.get("transformers.cache_utils")
+        caches = sys.modules.get(CACHES)
         if not caches or self.arguments[1].get("use_cache"):
             return result
         box = [result]
@@ -80,8 +82,15 @@ class Call:
         return box[0]
 
 
+def tensors_in_caches(objects: list[Any]) -> list[Tensor]:
+    """Those in the key-value caches among `objects`."""
+    caches = sys.modules.get(CACHES)
+    found = [each for each in objects if isinstance(each, caches.Cache)] if caches else []
+    return Snapshot(found, with_variables=False).tensors if found else []
+
+
 class DroppedCache:
-    """Stands for a key-value cache, which training seldom uses and which would lie outside the budget."""
+    """Stands for a key-value cache, which training seldom uses."""
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):

@@ -20,7 +20,7 @@ from memopt._composite import is_wrapper, rewrapped
 from memopt._deferred import DeferredResults, worth_deferring
 from memopt._options import Arguments, Settings
 from memopt._saved_inputs import SavedInputs, Strides, bytes_to_save, dense_strides
-from memopt._sources._call import Call, StandIns, Target
+from memopt._sources._call import Call, StandIns, Target, tensors_in_caches
 from memopt._sources._eager import EagerSource, Link
 from memopt._sources._generators import GeneratorStates
 from memopt._sources._late_hooks import forward_late_hooks
@@ -38,6 +38,7 @@ class Run:
     changed: set[str] = field(default_factory=set)  # The attributes.
     kept: list[Tensor] = field(default_factory=list)  # In the order of the outputs.
     toggled: list[tuple[StoredTensor, bool]] = field(default_factory=list)  # With their new `requires_grad`.
+    cached: set[int] = field(default_factory=set)  # The ids of those in key-value caches.
     result_count = 0  # They come first.
     edges: list[tuple[Any, int]] = field(default_factory=list)  # Their places in the graph inside the model.
     known: dict[int, Tensor | None] = field(
@@ -121,6 +122,9 @@ class RecordedSource(EagerSource):
         for place in () if self.store.is_sharded else large:
             if call.kind_of_result(place) not in self._read:
                 _C.defer(pairs[place][1])
+        for tensor, twin in pairs:
+            if id(tensor) in run.cached:
+                _C.keep_within_budget(twin)
         if is_trial:  # What it has left in a cache must serve the next run.
             run.known = {
                 id(tensor): _C.known_value(twin)
@@ -169,7 +173,9 @@ class RecordedSource(EagerSource):
         Snapshot(box, with_variables=False).swap(returned)
         run.result, run.written = box[0], stand_ins.written()
         results = [leaf for leaf in tree_leaves(box) if isinstance(leaf, Tensor)]
-        results += Snapshot(box, with_variables=False).tensors
+        inside = Snapshot(box, with_variables=False)
+        results += inside.tensors
+        run.cached = set(map(id, tensors_in_caches(inside.objects + call.inputs.objects)))
         for node in stand_ins.nodes_behind(results):
             stand_ins.refuse_lost_gradient(node, self._weights)
             hide_context(node)

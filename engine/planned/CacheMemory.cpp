@@ -1,0 +1,82 @@
+#include "engine/planned/CacheMemory.h"
+
+#include "support/Ranges.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+namespace memopt::engine {
+namespace {
+
+/// A cache grows with each token, so a block is this many parts larger than it has to be.
+constexpr int64_t kPartsPerSpare = 4;
+
+c10::DataPtr pointerInto(const runtime::Memory &block, int64_t offset, c10::Device device) {
+  return {block.get() + offset, new runtime::Memory(block),
+          [](void *owner) { delete static_cast<runtime::Memory *>(owner); }, device};
+}
+
+} // namespace
+
+Bytes CacheMemory::onDevice() const {
+  return sumOf(blocks, [](const Block &block) { return block.onDevice ? block.size : Bytes{}; });
+}
+
+/// Its kernels may still be using a block that it has let go of.
+void CacheMemory::awaitCaller() const {
+  const std::shared_ptr<void> active = pool.device().activate();
+  pool.device().synchronize();
+}
+
+std::vector<c10::Storage> CacheMemory::take(llvm::ArrayRef<Bytes> sizes) {
+  const Bytes total = sumOf(sizes, [](Bytes size) { return aligned(size); });
+  // One that is far too large would keep its memory for as long as a small cache lives.
+  auto block = llvm::find_if(blocks, [&](const Block &each) {
+    return each.isIdle() && total <= each.size && each.size <= total * 2;
+  });
+  if (block == blocks.end() && llvm::any_of(blocks, std::mem_fn(&Block::isIdle))) {
+    awaitCaller();
+    blocks.remove_if(std::mem_fn(&Block::isIdle));
+  }
+  if (sizes.empty())
+    return {};
+  runtime::Device &device = pool.device();
+  if (block == blocks.end()) {
+    const Bytes size = aligned(total + Bytes{total.count / kPartsPerSpare + 1});
+    const bool fits = pool.arenaSize() + onDevice() + size <= pool.arenaLimit();
+    block =
+        blocks.insert(block, {fits ? device.allocateArena(size) : device.allocatePinned(size), size, fits});
+  }
+  block->storages.clear();
+  std::vector<c10::Storage> storages;
+  Bytes offset;
+  for (Bytes size : sizes) {
+    storages.emplace_back(c10::Storage::use_byte_size_t(), size.count,
+                          pointerInto(block->memory, offset.count, device.where()));
+    block->storages.push_back(storages.back().getWeakStorageImpl());
+    offset += aligned(size);
+  }
+  return storages;
+}
+
+void CacheMemory::makeRoomFor(Bytes arena) {
+  if (arena + onDevice() <= pool.arenaLimit())
+    return;
+  awaitCaller();
+  blocks.remove_if(std::mem_fn(&Block::isIdle));
+  runtime::Device &device = pool.device();
+  for (Block &block : blocks) {
+    if (!block.onDevice || arena + onDevice() <= pool.arenaLimit())
+      continue;
+    const runtime::Memory onHost = device.allocatePinned(block.size);
+    device.copy(Lane::Compute, runtime::Direction::ToHost, onHost.get(), block.memory.get(), block.size);
+    device.synchronize();
+    for (const auto &weak : block.storages)
+      if (const auto storage = weak.lock())
+        storage->set_data_ptr_noswap(pointerInto(
+            onHost, static_cast<const std::byte *>(storage->data()) - block.memory.get(), device.where()));
+    block.memory = onHost;
+    block.onDevice = false;
+  }
+}
+
+} // namespace memopt::engine

@@ -1,0 +1,45 @@
+/// \file
+/// Memory for results that count towards the budget, as a key-value cache does. They lie on the device while
+/// the arena leaves room, and otherwise in host memory that the device can address. Either way they are
+/// tensors of the device, and stay valid without the model.
+#pragma once
+
+#include "runtime/state/MemoryPool.h"
+
+#include <c10/core/Storage.h>
+#include <llvm/ADT/ArrayRef.h>
+
+#include <list>
+
+namespace memopt::engine {
+
+/// The lanes must be idle whenever a method is called.
+class CacheMemory {
+public:
+  explicit CacheMemory(runtime::MemoryPool &pool) : pool(pool) {}
+
+  /// For the results of one call.
+  std::vector<c10::Storage> take(llvm::ArrayRef<Bytes> sizes);
+
+  /// Moves results to the host until the budget has room for an arena of that size.
+  void makeRoomFor(Bytes arena);
+
+  Bytes onDevice() const;
+
+private:
+  struct Block {
+    bool isIdle() const { return memory.use_count() == 1; }
+
+    runtime::Memory memory;
+    Bytes size;
+    bool onDevice;
+    std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> storages;
+  };
+
+  void awaitCaller() const;
+
+  runtime::MemoryPool &pool;
+  std::list<Block> blocks;
+};
+
+} // namespace memopt::engine

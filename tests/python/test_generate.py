@@ -1,0 +1,56 @@
+"""The key-value cache counts towards the budget."""
+
+import copy
+
+import pytest
+import torch
+from test_templates import language_model
+from twins import assert_close, optimize
+
+MIB = 1 << 20
+OPTIONS = {"max_new_tokens": 12, "min_new_tokens": 12, "output_logits": True, "return_dict_in_generate": True}
+
+
+def cache_of(result):
+    return [(layer.keys, layer.values) for layer in result.past_key_values.layers]
+
+
+def cache_bytes(result):
+    return sum(keys.nbytes + values.nbytes for keys, values in cache_of(result))
+
+
+def prompts(device, rows=16, length=120):
+    return torch.randint(3, 256, (rows, length), generator=torch.Generator().manual_seed(0)).to(device)
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.parametrize("budget", [6 * MIB, 256 * MIB])
+def test_it_lies_on_the_device_only_where_the_budget_has_room(budget, beams, device):
+    module, tokens = language_model(num_hidden_layers=16).eval(), prompts(device, 16 // beams)
+    expected = copy.deepcopy(module).to(device).generate(tokens, num_beams=beams, **OPTIONS)
+    model = optimize(module, None, device, infer=True, budget=budget)
+    allocated = torch.cuda.memory_allocated() if device == "cuda" else 0
+    result = model.generate(tokens, num_beams=beams, **OPTIONS)
+
+    assert_close(result.logits, expected.logits)
+    assert_close(cache_of(result), cache_of(expected))
+    assert cache_bytes(result) > 6 * MIB
+    assert model.report().peak_bytes <= budget
+    assert (model.report().peak_bytes > cache_bytes(result)) == (budget == 256 * MIB)
+    if device == "cuda" and beams == 1:
+        assert torch.cuda.memory_allocated() - allocated < MIB
+
+
+def test_it_gives_way_to_a_larger_plan_and_outlives_the_model(device):
+    module, tokens = language_model(num_hidden_layers=16).eval(), prompts(device, 4)
+    expected = copy.deepcopy(module).to(device).generate(tokens, **OPTIONS)
+    model = optimize(module, None, device, budget=24 * MIB)
+    result = model.generate(tokens, **OPTIONS)
+    address = cache_of(result)[0][0].data_ptr()
+
+    model.train()(prompts(device), labels=prompts(device)).loss.backward()
+
+    assert cache_of(result)[0][0].data_ptr() != address
+    assert model.report().peak_bytes <= 24 * MIB
+    del model
+    assert_close(cache_of(result), cache_of(expected))
