@@ -94,8 +94,8 @@ void Compiler::settleTypes(const frontend::WeightUses &uses) {
   dropSources();
 }
 
-Compiled Compiler::compile(const Inputs &inputs, const StepKind &kind, bool afresh,
-                           const frontend::Recording *recording) {
+Compiled Compiler::compile(const Inputs &inputs, const StepKind &kind, const std::function<void()> &freeArena,
+                           bool afresh, const frontend::Recording *recording) {
   const Clock::time_point start = Clock::now();
   const std::shared_ptr<void> active = pool.device().activate();
   const std::shared_ptr<void> preparing = progress.begin();
@@ -103,27 +103,30 @@ Compiled Compiler::compile(const Inputs &inputs, const StepKind &kind, bool afre
   store.dropUnusedConstants();
   if (kind.ownResidents)
     ladder.dropPlans();
-  profiler->timing = afresh ? frontend::Timing::InStep : frontend::Timing::None;
-  profiler->guesses = !afresh || model->runsInEveryCall();
-  lendScratch();
   std::optional<Compiled> compiled;
   std::optional<frontend::Captured> whole;
   if (recording) {
     whole = recording->captured();
-  } else if (afresh || model->runsInEveryCall()) {
-    whole = captureStep(inputs, kind);
-  } else {
+  } else if (!afresh && !model->runsInEveryCall()) {
     const auto suffices = [&](const frontend::StepSoFar &forward) {
       return (compiled = instantiate(forward, kind)).has_value();
     };
-    whole = frontend::captureUnless(suffices, *model, state, inputs, kind.how, *profiler);
+    record(freeArena,
+           [&] { whole = frontend::captureUnless(suffices, *model, state, inputs, kind.how, *profiler); });
+    if (!whole) {
+      noteNewShape(/*isFromTemplate=*/true);
+      return std::move(*compiled);
+    }
   }
-  noteNewShape(/*isFromTemplate=*/!whole);
-  if (!whole)
-    return std::move(*compiled);
-  frontend::Captured &captured = *whole;
-  if (recording || (!afresh && !model->runsInEveryCall()))
-    profiler->complete(captured.graph);
+
+  freeArena();
+  lendScratch();
+  noteNewShape(/*isFromTemplate=*/false);
+  profiler->timing = afresh ? frontend::Timing::InStep : frontend::Timing::None;
+  profiler->guesses = whole || model->runsInEveryCall();
+  if (whole)
+    profiler->complete(whole->graph);
+  frontend::Captured captured = whole ? std::move(*whole) : captureStep(inputs, kind);
   compiled = afresh ? std::nullopt : fitIntoLadder(captured, kind);
   if (!compiled && !afresh)
     compiled = extendLadder(captured, kind);

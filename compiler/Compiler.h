@@ -20,13 +20,14 @@ public:
   Compiler(std::unique_ptr<frontend::Source> source, const Options &options, runtime::Store &store);
 
   /// Captures the step, and fits it into an earlier plan if one has room for it. Otherwise, or if `afresh`,
-  /// the solver plans it. The first call lays out the chunks. Profiles in the part of the arena that no
-  /// resident holds, so the lanes must be idle. With a `recording`, that is the captured step.
-  Compiled compile(const Inputs &inputs, const StepKind &kind, bool afresh = false,
-                   const frontend::Recording *recording = nullptr);
+  /// the solver plans it. The first call lays out the chunks. With a `recording`, that is the captured step.
+  ///
+  /// A plan may be running meanwhile. `freeArena` is called before a call is profiled, which happens in the
+  /// part of the arena that no resident holds, and must leave the lanes idle.
+  Compiled compile(const Inputs &inputs, const StepKind &kind, const std::function<void()> &freeArena,
+                   bool afresh = false, const frontend::Recording *recording = nullptr);
 
-  /// These record a pass of a model that runs in every call. A plan may be running meanwhile: `freeArena` is
-  /// called if a call has to be profiled, and must leave the lanes idle.
+  /// These record a pass of a model that runs in every call.
   std::shared_ptr<frontend::Recording> recordForward(const Inputs &inputs, const Inputs &values,
                                                      const StepKind &kind,
                                                      const std::function<void()> &freeArena);

@@ -189,7 +189,7 @@ MemoryTrace trace(std::unique_ptr<frontend::Source> source, const Inputs &exampl
   } else {
     try {
       const compiler::Compiled compiled =
-          model.compiler.compile(example, kindOf(Purpose::Train, model.options));
+          model.compiler.compile(example, kindOf(Purpose::Train, model.options), [] {});
       readPlan(builder, compiled.planned);
       listParameters(builder, compiled.captured.graph, model.store.layout());
     } catch (const NotPlannable &obstacle) {

@@ -69,21 +69,27 @@ PlanPtr PlannedEngine::planFor(const Inputs &inputs, Purpose purpose,
       else if (!habits.flagChanges.empty())
         kind.how.backwardFlags = runtime::BackendFlags::current().with(habits.flagChanges);
     }
+    const auto freeArena = [this] { prepareToCompile(); };
     std::optional<Compiled> made;
     if (recording && !plan)
-      made = compiler.fromTemplate(*recording, kind, [this] { prepareToCompile(); });
+      made = compiler.fromTemplate(*recording, kind, freeArena);
     if (!made && !plan && !canCompile)
       return nullptr;
-    if (!made) {
-      prepareToCompile();
-      if (recording && !plan && !start && cache.find(key, [](const Plan &) { return true; }) &&
-          ++variants == kManyVariants)
-        options.notice("the model has made other calls for a known shape " + std::to_string(kManyVariants) +
-                       " times, and each needed a plan; pass a number that changes as a tensor");
+    if (!recording) {
+      startDeferredUpdate();
+      const auto began = std::chrono::steady_clock::now();
+      made = ranks.compile(inputs, kind, freeArena, afresh, nullptr);
+      habits.recording = std::chrono::steady_clock::now() - began;
+      interrupt();
+    } else if (!made) {
       if (lacksBackward)
         recordBackward(*recording, kind);
-      made = ranks.compile(inputs, kind, afresh, recording);
+      made = ranks.compile(inputs, kind, freeArena, afresh, recording);
     }
+    if (recording && !plan && !start && cache.find(key, [](const Plan &) { return true; }) &&
+        ++variants == kManyVariants)
+      options.notice("the model has made other calls for a known shape " + std::to_string(kManyVariants) +
+                     " times, and each needed a plan; pass a number that changes as a tensor");
     Compiled &compiled = *made;
     if (compiled.captured.readsInputStorages && !compiler.source().runsInEveryCall() && cache.keyByStorages())
       return planFor(inputs, purpose, start);

@@ -88,6 +88,7 @@ private:
   ForwardResult finishForward(c10::IValue result, const Plan &plan, RecordingPtr recording);
 
   ForwardResult forwardRecorded(const Inputs &inputs);
+  bool mayRunAhead() const;
   void startDeferredUpdate();
   RecordingPtr recordForward(const Inputs &inputs, const Inputs &values, Purpose purpose);
   void recordBackward(frontend::Recording &recording, const StepKind &kind);

@@ -34,10 +34,15 @@ std::optional<Speculation::Guess> PlannedEngine::guessFor(const Speculation::Cal
   return guess;
 }
 
+/// The CPU backend computes on this thread, so only its tests have something to gain.
+bool PlannedEngine::mayRunAhead() const {
+  return !store.ranks() && (!pool.device().where().is_cpu() || runtime::isUnderStress());
+}
+
 /// The update can overlap either the recording or the forward pass, and takes the longer of them.
 void PlannedEngine::startDeferredUpdate() {
   const PlanPtr plan = runner.owesUpdate();
-  if (!plan || run || plan->forwardTime > habits.recording ||
+  if (!plan || run || !mayRunAhead() || plan->forwardTime > habits.recording ||
       !runtime::canStopAfterForward(plan->compiled.planned))
     return;
   runner.runDeferredUpdate(runtime::Stop::AfterForward);
@@ -48,16 +53,15 @@ void PlannedEngine::startDeferredUpdate() {
 ForwardResult PlannedEngine::forwardRecorded(const Inputs &inputs) {
   constexpr Purpose kLoop = Purpose::Loop;
   const c10::Device device = pool.device().where();
-  // The CPU backend computes on this thread, so only its tests have something to gain.
   std::optional<Speculation::Call> call;
-  if (!store.ranks() && (!device.is_cpu() || runtime::isUnderStress()))
+  if (mayRunAhead())
     call.emplace(cache.keyOf(inputs, kLoop, kindToPlan(kLoop), compiler.source()), inputs);
   const std::optional<Speculation::Guess> guess = call ? guessFor(*call) : std::nullopt;
 
   // Without a guess, the device goes on with the last backward pass while the model is recorded.
   if (guess || store.ranks())
     interrupt();
-  else if (call)
+  else
     startDeferredUpdate();
 
   c10::IValue result;

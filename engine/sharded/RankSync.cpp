@@ -63,13 +63,15 @@ void RankSync::notePlan(const compiler::PlanPtr &plan, bool trains) {
     lastTrained = plan;
 }
 
-Compiled RankSync::compile(const Inputs &inputs, const StepKind &kind, bool afresh,
-                           const frontend::Recording *recording) {
+Compiled RankSync::compile(const Inputs &inputs, const StepKind &kind, const std::function<void()> &freeArena,
+                           bool afresh, const frontend::Recording *recording) {
   const Inputs &own = current.isIdle() ? current.inputs : inputs;
   if (!ranks)
-    return model.compiler.compile(own, kind, afresh, recording);
+    return model.compiler.compile(own, kind, freeArena, afresh, recording);
+  freeArena();
   const auto compileOwn = [&](const StepKind &agreed, bool anew) {
-    return model.compiler.compile(own, agreed, anew, recording);
+    return model.compiler.compile(
+        own, agreed, [] {}, anew, recording);
   };
   Compiled compiled = compileTogether(model.store, current.leader, kind, compileOwn);
   if (isExample && kind.how.train && ranks->size() > 1 && ranks->rank() == 0)

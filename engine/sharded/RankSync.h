@@ -28,8 +28,8 @@ public:
   void notePlan(const compiler::PlanPtr &plan, bool trains);
 
   /// Compiles on all ranks, with one order of collectives. See `Compiler::compile`.
-  Compiled compile(const Inputs &inputs, const StepKind &kind, bool afresh,
-                   const frontend::Recording *recording);
+  Compiled compile(const Inputs &inputs, const StepKind &kind, const std::function<void()> &freeArena,
+                   bool afresh, const frontend::Recording *recording);
 
   /// Runs `work`, which records a pass and returns its key. That then becomes the keys of all ranks.
   void record(const char *topic, llvm::function_ref<std::string &()> work);

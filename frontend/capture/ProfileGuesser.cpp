@@ -119,7 +119,7 @@ void ProfileGuesser::learn(const ir::Node &call, size_t place, const Profile &pr
   Site &site = sites[given.structure];
   if (site.structure != sizes.structure)
     site = {.structure = sizes.structure};
-  site.last = profile;
+  site.last = Profile(profile);
   site.sizes.learn(given.numbers, sizes.numbers);
   std::vector<int64_t> layouts;
   for (const ProfiledResult &result : llvm::make_filter_range(profile.results, isFresh)) {

@@ -130,10 +130,11 @@ void inlineCalls(jit::Block *block, const std::string &path) {
   }
 }
 
-void retarget(jit::Block *block, Interceptor &interceptor) {
+bool retarget(jit::Block *block, Interceptor &interceptor) {
+  bool holdsStandIns = false;
   for (jit::Node *node : block->nodes()) {
     for (jit::Block *inner : node->blocks())
-      retarget(inner, interceptor);
+      holdsStandIns |= retarget(inner, interceptor);
     if (node->kind() != c10::prim::Constant || !node->hasAttribute(c10::attr::value))
       continue;
     if (node->output()->type()->kind() == c10::TypeKind::DeviceObjType) {
@@ -142,8 +143,10 @@ void retarget(jit::Block *block, Interceptor &interceptor) {
       const at::Tensor value = node->t(c10::attr::value);
       if (value.defined())
         node->t_(c10::attr::value, value.dim() == 0 ? value.cpu().clone() : interceptor.addConstant(value));
+      holdsStandIns |= value.defined() && value.dim() > 0;
     }
   }
+  return holdsStandIns;
 }
 
 } // namespace memopt::frontend

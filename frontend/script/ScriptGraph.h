@@ -16,6 +16,7 @@ void inlineCalls(torch::jit::Block *block, const std::string &path = {});
 
 /// A trace bakes in its device, and holds its constant tensors there: moves both to the interceptor's.
 /// Constants with no dimensions are mostly sizes, and stay on the host.
-void retarget(torch::jit::Block *block, Interceptor &interceptor);
+/// Returns whether the block now holds tensors that are only for this interceptor.
+bool retarget(torch::jit::Block *block, Interceptor &interceptor);
 
 } // namespace memopt::frontend

@@ -203,9 +203,15 @@ private:
   public:
     Interpreter(ScriptSource &source, Interceptor &interceptor, std::vector<at::Tensor> standIns)
         : source(source), interceptor(interceptor), standIns(std::move(standIns)) {
+      if (const auto known = source.codes.find(interceptor.device()); known != source.codes.end()) {
+        code = known->second;
+        return;
+      }
       const std::shared_ptr<jit::Graph> graph = source.forward->copy();
-      retarget(graph->block(), interceptor);
+      const bool holdsStandIns = retarget(graph->block(), interceptor);
       code = jit::Code(graph, "forward");
+      if (!holdsStandIns)
+        source.codes[interceptor.device()] = code;
     }
 
     void run(Work work) override {
@@ -319,6 +325,7 @@ private:
   }
 
   std::shared_ptr<jit::Graph> forward;
+  std::unordered_map<c10::Device, jit::Code> codes; ///< Making one takes longer than running it on stand-ins.
   std::optional<c10::FunctionSchema> schema;
   TensorTable table;
   std::vector<at::Tensor> placeholders; ///< What the skeleton holds in place of each tensor.

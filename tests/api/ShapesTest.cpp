@@ -70,7 +70,7 @@ TEST_P(Shapes, ThatAreShortGetAPlanThatMovesLess) {
   };
   const size_t inTheLargePlan = copiesAndReplaysFor(60);
 
-  trainAlike(model, eager, {59, 58, 57, 56, 55, 54});
+  trainAlike(model, eager, {59, 58, 57, 56, 55, 54, 52, 51, 50, 49, 48, 47});
 
   EXPECT_LT(copiesAndReplaysFor(53), inTheLargePlan * 0.9);
 }
