@@ -102,14 +102,13 @@ private:
   Compiled solve(Rung rung);
   std::optional<Compiled> fit(const frontend::Captured &captured, const StepKind &kind,
                               const Ladder::Match &match);
-  std::optional<Compiled> fitLowered(Lowered &step, const Rung &rung, Bytes size);
+  std::optional<Compiled> fitInto(const Compiled &solved, Lowered &step);
+  std::optional<Compiled> fitLowered(Lowered &step, Rung &rung);
   std::optional<Compiled> instantiate(const frontend::StepSoFar &forward, const StepKind &kind);
   void allowForUnevenWorkspaces(ir::Graph &logical, const Compiled &plan) const;
   void noteNewShape(bool isFromTemplate);
-  bool wantsSmallerRung(Bytes size, const Rung &rung) const;
   std::optional<Compiled> fitIntoLadder(const frontend::Captured &captured, const StepKind &kind);
   std::optional<Compiled> extendLadder(const frontend::Captured &captured, const StepKind &kind);
-  void solveSmallerRung(const frontend::Captured &captured, const StepKind &kind, const Ladder::Match &match);
 
   std::unique_ptr<frontend::Source> model;
   const Options &options;

@@ -52,8 +52,11 @@ bool Ladder::isLargest(const frontend::Captured &step) const {
 
 void Ladder::add(Rung rung) {
   rungs.push_back(std::move(rung));
-  if (rungs.size() > kMostRungs)
-    rungs.pop_front();
+  if (rungs.size() <= kMostRungs)
+    return;
+  if (background && background->rung == &rungs.front())
+    cancel();
+  rungs.pop_front();
 }
 
 void Ladder::noteUse(const Rung &rung) {
@@ -65,7 +68,7 @@ void Ladder::dropPlans() {
   cancel();
   for (Rung &rung : rungs) {
     rung.solved.reset();
-    rung.isCurrent = false;
+    rung.shorter.clear();
   }
 }
 
@@ -74,13 +77,12 @@ void Ladder::clear() {
   rungs.clear();
 }
 
-void Ladder::solveInBackground(Rung rung, std::function<Compiled(std::function<void()>)> solve) {
+void Ladder::solveInBackground(Rung &rung, Bytes size, std::function<Compiled(std::function<void()>)> solve) {
   const auto checkCancelled = [this] {
     if (cancelled)
       throw Failure("the search was cancelled");
   };
-  background = {std::move(rung), kTicksToSolve,
-                std::async(std::launch::async, std::move(solve), checkCancelled)};
+  background = {&rung, size, kTicksToSolve, std::async(std::launch::async, std::move(solve), checkCancelled)};
 }
 
 void Ladder::tick(bool isFromTemplate, const std::function<void()> &checkInterrupt) {
@@ -93,12 +95,12 @@ void Ladder::tick(bool isFromTemplate, const std::function<void()> &checkInterru
     if (checkInterrupt)
       checkInterrupt();
   Background done = *std::exchange(background, std::nullopt);
+  std::optional<Compiled> &plan = done.rung->shorter[done.size];
   try {
-    done.rung.solved = done.solved.get();
-    done.rung.solved->request.checkInterrupt = checkInterrupt;
+    plan = done.solved.get();
+    plan->request.checkInterrupt = checkInterrupt;
   } catch (const Failure &) { // NOLINT(bugprone-empty-catch): its batches stay in the larger plan.
   }
-  add(std::move(done.rung));
 }
 
 void Ladder::cancel() {

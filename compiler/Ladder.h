@@ -12,14 +12,15 @@
 
 namespace memopt::compiler {
 
-/// One solved plan.
+/// One way of rewriting a step, with the plans that have been solved for that.
 struct Rung {
   frontend::Captured
       captured;        ///< Before any pass. Its buffers' nominal sizes are those that it has room for.
   double headroom = 1; ///< See `Rewriter::Context`.
   StepKind kind;
-  std::optional<Compiled> solved; ///< Empty if the search failed, or if the rung is not current.
-  bool isCurrent = true;          ///< The residents that it was solved beside have not moved since.
+  std::optional<Compiled> solved; ///< Empty if the residents have moved since.
+  /// Plans for shorter batches, by the `batchBytes` of their logical graphs. Empty where the search failed.
+  std::map<Bytes, std::optional<Compiled>> shorter;
 
   /// Whether its plan is of the kind that `wanted` asks for.
   bool serves(const StepKind &wanted) const;
@@ -58,8 +59,10 @@ public:
   void dropPlans();
   void clear();
 
-  /// Has another thread solve `rung`. `solve` must call its argument often, and may throw.
-  void solveInBackground(Rung rung, std::function<Compiled(std::function<void()> checkInterrupt)> solve);
+  /// Has another thread solve one of the `shorter` plans of `rung`. `solve` must call its argument often, and
+  /// may throw.
+  void solveInBackground(Rung &rung, Bytes size,
+                         std::function<Compiled(std::function<void()> checkInterrupt)> solve);
   bool isSolving() const { return background.has_value(); }
 
   /// Counts a new shape. A background search joins the ladder a fixed number of those after it began, even if
@@ -68,7 +71,8 @@ public:
 
 private:
   struct Background {
-    Rung rung;
+    Rung *rung;
+    Bytes size;
     int ticksLeft;
     std::future<Compiled> solved;
   };

@@ -19,7 +19,7 @@ constexpr double kHeadroom = 1.3;
 constexpr double kMostHeadroom = 16, kSmallShare = 4;
 
 /// A batch gets a smaller plan solved for it if it fills less than this part of the one that it runs in.
-constexpr double kWorthOwnRung = 0.55;
+constexpr double kWorthOwnPlan = 0.55;
 
 std::vector<ir::Buffer> residentsOf(const ir::Graph &planned) {
   std::vector<ir::Buffer> residents;
@@ -30,23 +30,22 @@ std::vector<ir::Buffer> residentsOf(const ir::Graph &planned) {
 }
 
 bool movesActivations(const Compiled &plan) {
-  return plan.summary.offloaded + plan.summary.recomputed > Bytes{} || plan.tiles.any();
+  return plan.summary.offloaded + plan.summary.recomputed > Bytes{};
 }
 
 } // namespace
 
-/// `size` is the `batchBytes` of the step as it was captured. Leaves its graph in `step`.
-std::optional<Compiled> Compiler::fitLowered(Lowered &step, const Rung &rung, Bytes size) {
-  const Compiled &solved = *rung.solved;
+/// Leaves its graph in `step`.
+std::optional<Compiled> Compiler::fitInto(const Compiled &solved, Lowered &step) {
+  const ir::Graph &logical = step.captured.graph;
   passes::Summary summary = solved.summary;
   std::optional<ir::Graph> planned =
-      passes::fitPlan(step.captured.graph, solved.captured.graph, solved.planned, summary.arena);
+      passes::fitPlan(logical, solved.captured.graph, solved.planned, summary.arena);
   if (!planned || llvm::errorToBool(ir::verify(*planned, ir::Stage::Planned)))
     return std::nullopt;
-  if (const std::optional<Bytes> room = hostBudgetFor(step.captured.graph, solved.footprint);
+  if (const std::optional<Bytes> room = hostBudgetFor(logical, solved.footprint);
       room && solved.summary.host > *room + kRoomForConstants)
     return std::nullopt;
-  ladder.noteUse(rung);
   return Compiled{.captured = withoutGraph(step.captured),
                   .planned = std::move(*planned),
                   .constants = step.constants,
@@ -55,7 +54,42 @@ std::optional<Compiled> Compiler::fitLowered(Lowered &step, const Rung &rung, By
                   .summary = std::move(summary),
                   .spill = solved.spill,
                   .tiles = solved.tiles,
-                  .isRoomy = movesActivations(solved) && size < passes::batchBytes(rung.captured.graph)};
+                  .isRoomy = (movesActivations(solved) || solved.tiles.any()) &&
+                             passes::batchBytes(logical) < passes::batchBytes(solved.captured.graph)};
+}
+
+/// Takes the smallest of the rung's plans that has room. A short batch should not pay for the offloading that
+/// a long one needs, so it may have a smaller one solved for later batches.
+std::optional<Compiled> Compiler::fitLowered(Lowered &step, Rung &rung) {
+  const ir::Graph &logical = step.captured.graph;
+  const Bytes size = passes::batchBytes(logical);
+  const auto nearest = rung.shorter.lower_bound(size);
+  std::optional<Compiled> fitted;
+  const Compiled *plan = nullptr;
+  for (auto next = nearest; !fitted && next != rung.shorter.end(); ++next)
+    if (next->second)
+      fitted = fitInto(*(plan = &*next->second), step);
+  if (!fitted)
+    fitted = fitInto(*(plan = &*rung.solved), step);
+  if (!fitted)
+    return std::nullopt;
+  ladder.noteUse(rung);
+
+  const Bytes room =
+      nearest == rung.shorter.end() ? passes::batchBytes(plan->captured.graph) : nearest->first;
+  if (!movesActivations(*plan) || store.ranks() || ladder.isSolving() || rung.headroom > kHeadroom ||
+      static_cast<double>(size.count) > kWorthOwnPlan * static_cast<double>(room.count))
+    return fitted;
+  Compiled candidate{.request = plan->request, .footprint = plan->footprint, .tiles = plan->tiles};
+  candidate.captured.graph = passes::withRoomToGrow(logical, plan->captured.graph, kHeadroom);
+  const Bytes grown = passes::batchBytes(candidate.captured.graph);
+  const Search search{pool, searches, residentsOf(plan->planned), /*mustKeepResidents=*/true};
+  ladder.solveInBackground(
+      rung, grown, [search, candidate = std::move(candidate)](const std::function<void()> &check) mutable {
+        candidate.request.checkInterrupt = check;
+        return search.fastest({std::move(candidate)});
+      });
+  return fitted;
 }
 
 std::optional<Compiled> Compiler::fit(const frontend::Captured &captured, const StepKind &kind,
@@ -71,19 +105,20 @@ std::optional<Compiled> Compiler::fit(const frontend::Captured &captured, const 
   if (!logical)
     return std::nullopt;
   step.captured.graph = std::move(*logical);
+  for (ir::Buffer &buffer : step.captured.graph.buffers)
+    buffer.growth.reset();
   step.grids = rewriter.grids();
   step.origins = std::move(rewriter.origins);
   step.constants = std::move(rewriter.constants);
-  std::optional<Compiled> fitted = fitLowered(step, match.rung, passes::batchBytes(captured.graph));
+  std::optional<Compiled> fitted = fitLowered(step, match.rung);
   if (!fitted)
     return std::nullopt;
   fitted->captured.graph = step.captured.graph;
-  const ir::Graph &planned = fitted->planned;
-  for (const ir::Node &call : planned.nodes) // The fitting adds a buffer for each that has wanted more.
-    if (!call.operands.empty() && call.op != fusion::kOperator &&
-        std::cmp_greater_equal(call.operands.back().buffer, match.rung.solved->planned.buffers.size()))
-      pool.unevenWorkspaces[call.op] =
-          std::max(pool.unevenWorkspaces[call.op], planned.buffers[call.operands.back().buffer].size);
+  const ir::Graph &larger = match.rung.solved->captured.graph;
+  for (const auto &[call, twin] : llvm::zip(step.captured.graph.nodes, larger.nodes))
+    if (const Bytes wanted = ir::workspaceOf(step.captured.graph, call);
+        call.op != fusion::kOperator && wanted > ir::workspaceOf(larger, twin))
+      pool.unevenWorkspaces[call.op] = std::max(pool.unevenWorkspaces[call.op], wanted);
   if (captured.forwardOutline && !store.ranks()) {
     step.captured.forwardOutline = captured.forwardOutline;
     step.captured.backwardOutline = captured.backwardOutline;
@@ -110,15 +145,9 @@ void Compiler::allowForUnevenWorkspaces(ir::Graph &logical, const Compiled &plan
 std::optional<Compiled> Compiler::instantiate(const frontend::StepSoFar &forward, const StepKind &kind) {
   if (kind.ownResidents || store.ranks())
     return std::nullopt;
-  const Bytes size = passes::batchBytes(forward.graph);
-  bool isSmallest = true;
-  for (const Rung *rung : ladder.withRoomFor(forward)) {
-    if (!rung->serves(kind)) {
-      isSmallest &= !rung->isCurrent;
+  for (Rung *rung : ladder.withRoomFor(forward)) {
+    if (!rung->serves(kind))
       continue;
-    }
-    if (isSmallest && movesActivations(*rung->solved) && wantsSmallerRung(size, *rung))
-      return std::nullopt; // That needs the whole step.
     std::optional<Compiled> fitted;
     bool wasTried = false;
     templates.instantiate(forward, kind, rung->solved->tiles, [&](Lowered step) {
@@ -126,14 +155,13 @@ std::optional<Compiled> Compiler::instantiate(const frontend::StepSoFar &forward
       allowForUnevenWorkspaces(step.captured.graph, *rung->solved);
       step.constants.merge(addConstants(store, std::exchange(step.captured.constants, {})));
       if (measureCalls(step.captured.graph, *profiler, options.notice))
-        fitted = fitLowered(step, *rung, size);
+        fitted = fitLowered(step, *rung);
       if (fitted)
         fitted->captured.graph = std::move(step.captured.graph);
       return fitted.has_value();
     });
     if (fitted || !wasTried)
       return fitted;
-    isSmallest = false;
   }
   return std::nullopt;
 }
@@ -157,23 +185,11 @@ void Compiler::noteNewShape(bool isFromTemplate) {
   ladder.tick(isFromTemplate, options.checkInterrupt);
 }
 
-bool Compiler::wantsSmallerRung(Bytes size, const Rung &rung) const {
-  return !store.ranks() && !ladder.isSolving() &&
-         static_cast<double>(size.count) <=
-             kWorthOwnRung * static_cast<double>(passes::batchBytes(rung.captured.graph).count);
-}
-
 /// Takes the smallest plan that has room.
 std::optional<Compiled> Compiler::fitIntoLadder(const frontend::Captured &captured, const StepKind &kind) {
-  bool isSmallest = true; // Or else a smaller plan has been tried, or could not be found.
-  for (const Ladder::Match &match : ladder.find(captured.graph)) {
-    if (std::optional<Compiled> fitted = fit(captured, kind, match)) {
-      if (fitted->isRoomy && isSmallest)
-        solveSmallerRung(captured, kind, match);
+  for (const Ladder::Match &match : ladder.find(captured.graph))
+    if (std::optional<Compiled> fitted = fit(captured, kind, match))
       return fitted;
-    }
-    isSmallest &= !match.isWithin || !match.rung.isCurrent;
-  }
   return std::nullopt;
 }
 
@@ -187,6 +203,7 @@ std::optional<Compiled> Compiler::extendLadder(const frontend::Captured &capture
   const auto isSuitable = [&](const Ladder::Match &match) { return match.rung.serves(kind); };
   Rung rung{top.rung.captured, top.rung.headroom, kind};
   profiler->timing = frontend::Timing::Rough;
+  bool mayMove = false;
   if (!top.isWithin || isSuitable(top)) {
     if (store.ranks())
       return std::nullopt;
@@ -199,11 +216,15 @@ std::optional<Compiled> Compiler::extendLadder(const frontend::Captured &capture
     // What stays resident must leave room for the largest batch, so that batch chooses it. But residents move
     // by way of the host, which must then hold all of the state.
     const bool canMove = !pool.hostRoom() || store.hostBytesBeside({}) <= *pool.hostRoom();
-    rung.kind.ownResidents |= canMove && (kind.how.train || options.infer) && ladder.isLargest(captured);
+    mayMove = canMove && (kind.how.train || options.infer) && ladder.isLargest(captured);
   }
+  rung.kind.ownResidents |= mayMove && kind.how.train;
   Compiled solved;
   try {
-    solved = solve(std::move(rung));
+    solved = solve(rung);
+    // Moving takes longer than many an evaluation, so that first tries the room that there is.
+    if (mayMove && !std::exchange(rung.kind.ownResidents, true) && movesActivations(solved))
+      solved = solve(std::move(rung));
   } catch (const TooLarge &) {
     return std::nullopt;
   } catch (const BudgetError &) {
@@ -217,28 +238,6 @@ std::optional<Compiled> Compiler::extendLadder(const frontend::Captured &capture
     fitted->planTime = solved.planTime;
   }
   return fitted;
-}
-
-/// A short batch should not pay for the offloading that a long one needs.
-void Compiler::solveSmallerRung(const frontend::Captured &captured, const StepKind &kind,
-                                const Ladder::Match &match) {
-  if (!wantsSmallerRung(passes::batchBytes(captured.graph), match.rung))
-    return;
-  Rung rung{captured, kHeadroom, kind};
-  passes::expectGrowth(rung.captured.graph, match.rung.captured.graph, match.buffers, kHeadroom);
-  profiler->timing = frontend::Timing::Rough;
-  profiler->complete(rung.captured.graph);
-  Rewriter rewriter = rewriterFor(rung.captured, kind, kHeadroom);
-  std::vector<Compiled> candidates = candidatesFor(rung, rewriter, rewriter.candidates(planningBudget));
-  if (candidates.empty())
-    return;
-  const Search search{pool, searches, residentsOf(match.rung.solved->planned), /*mustKeepResidents=*/true};
-  ladder.solveInBackground(std::move(rung), [search, candidates = std::move(candidates)](
-                                                const std::function<void()> &check) mutable {
-    for (Compiled &candidate : candidates)
-      candidate.request.checkInterrupt = check;
-    return search.fastest(std::move(candidates));
-  });
 }
 
 } // namespace memopt::compiler

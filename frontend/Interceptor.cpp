@@ -76,6 +76,9 @@ void Interceptor::handle(const c10::OperatorHandle &op, runtime::Stack &stack) {
 
 void Interceptor::countWrites(const c10::OperatorHandle &op, const runtime::Stack &stack) {
   const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(stack, op.schema().arguments().size());
+  const ir::OpInfo &info = ir::opInfo(op.schema().name());
+  if (!op.schema().is_mutable() && !info.has(ir::kUpdatesStatistics) && info.undeclaredWrite.empty())
+    return;
   for (size_t index = 0; index < arguments.size(); ++index)
     if (accessOf(op.schema(), arguments, index) != ir::Access::Read)
       for (const at::Tensor &tensor : runtime::tensorsIn(arguments[index]))
@@ -103,10 +106,14 @@ void Interceptor::locateCall() {
   const torch::autograd::Node *backward = node.get() == outerNode ? nullptr : node.get();
   if (backward && backward->sequence_nr() != UINT64_MAX) {
     sequence = static_cast<int64_t>(backward->sequence_nr()) - firstSequence;
-    module = moduleOfSequence[sequence];
+    const bool isKnown = sequence >= -1 && sequence + 1 < std::ssize(moduleOfSequence);
+    module = isKnown ? moduleOfSequence[sequence + 1].value_or("") : "";
   } else if (!backward && phase == ir::Phase::Forward) {
     sequence = static_cast<int64_t>(at::sequence_number::peek()) - 1 - firstSequence;
-    moduleOfSequence.try_emplace(sequence, module);
+    if (sequence + 1 >= std::ssize(moduleOfSequence)) {
+      moduleOfSequence.resize(sequence + 1);
+      moduleOfSequence.emplace_back(module);
+    }
   }
 }
 

@@ -9,6 +9,7 @@
 #include "ir/Graph.h"
 #include "runtime/Operators.h"
 
+#include <deque>
 #include <unordered_map>
 
 namespace memopt::frontend {
@@ -66,7 +67,7 @@ private:
   void countWrites(const c10::OperatorHandle &op, const runtime::Stack &stack);
 
   c10::Device where;
-  std::unordered_map<int64_t, std::string> moduleOfSequence;
+  std::deque<std::optional<std::string>> moduleOfSequence; ///< From the sequence number -1 on.
   std::unordered_map<const c10::StorageImpl *, int64_t> writeCounts;
   int64_t firstSequence = 0;
   bool inCall = false;             ///< A call is being handled, so any other is part of it.

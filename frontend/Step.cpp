@@ -12,6 +12,8 @@
 #include <torch/csrc/autograd/functions/tensor.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <cstring>
+
 namespace memopt::frontend {
 namespace {
 
@@ -86,8 +88,8 @@ bool isNestedPass(const torch::autograd::Edge &ours) {
   return true;
 }
 
-template <class Object> bool isNamed(const Object &object, llvm::StringRef part) {
-  return llvm::StringRef(typeid(object).name()).contains(part);
+template <class Object> bool isNamed(const Object &object, const char *part) {
+  return std::strstr(typeid(object).name(), part) != nullptr;
 }
 
 bool runsUserCode(Node &node) {
@@ -97,10 +99,11 @@ bool runsUserCode(Node &node) {
   if (!node.pre_hooks().empty() || !node.post_hooks().empty() || !node.retains_grad_hooks().empty() ||
       llvm::any_of(node.tensor_pre_hooks(), isUsers))
     return true;
+  if (isNamed(node, "8autograd9generated"))
+    return false;
   if (const auto *inPlace = dynamic_cast<const torch::autograd::CopySlices *>(&node))
     return inPlace->fn && runsUserCode(*inPlace->fn);
-  return !isNamed(node, "8autograd9generated") && !isNamed(node, "AccumulateGrad") &&
-         !isNamed(node, "CopyBackwards");
+  return !isNamed(node, "AccumulateGrad") && !isNamed(node, "CopyBackwards");
 }
 
 } // namespace

@@ -63,6 +63,11 @@ void addWorkspace(Graph &graph, Node &call, Bytes size) {
   call.operands.back().version = 1;
 }
 
+Bytes workspaceOf(const Graph &graph, const Node &call) {
+  const bool has = !call.operands.empty() && call.operands.back().access == Access::Workspace;
+  return has ? graph.buffers[call.operands.back().buffer].size : Bytes{};
+}
+
 Node callLike(const Node &origin, std::string op, std::vector<Argument> arguments) {
   return {.location = origin.location,
           .op = std::move(op),

@@ -47,6 +47,7 @@ inline BufferId addTransient(Graph &graph, Bytes size, Phase phase) {
 }
 
 void addWorkspace(Graph &graph, Node &call, Bytes size);
+Bytes workspaceOf(const Graph &graph, const Node &call);
 
 inline bool isBuiltin(const Node &call) { return llvm::StringRef(call.op).split('.').first == "memopt"; }
 inline bool isResult(const Operand &view) { return view.changes() && view.access != Access::Workspace; }

@@ -17,7 +17,7 @@ set(package ${PROJECT_BINARY_DIR}/python/memopt)
 function(memopt_binding name headers soabi)
   add_library(${name} MODULE ${ARGN} binding/Module.cpp)
   target_include_directories(${name} SYSTEM PRIVATE ${headers})
-  memopt_expose(${name} PRIVATE api/ReportFields.h)
+  memopt_expose(${name} PRIVATE api/ReportFields.h python/binding)
   target_link_libraries(${name} PRIVATE memopt memopt_support ${TORCH_LIB_DIR}/libtorch_python.so)
   target_compile_options(${name} PRIVATE -O1)
   set_target_properties(${name} PROPERTIES PREFIX "" OUTPUT_NAME _C SUFFIX .${soabi}.so

@@ -71,7 +71,8 @@ void PlanRunner::makeExecutor(const PlanPtr &plan) {
   }
   // Growing moves every resident, so a model with several plans takes a quarter more than it needs.
   if (grows) {
-    const Bytes size = cache.size() == 1 ? arena : std::min(limit, arena + Bytes{arena.count / 4});
+    const Bytes size =
+        model.pool.arenaSizeFor(cache.size() == 1 ? arena : std::min(limit, arena + Bytes{arena.count / 4}));
     caches.makeRoomFor(size);
     model.store.resizeArena(size);
   }

@@ -23,7 +23,7 @@ PlannedEngine::PlannedEngine(ModelContext &model, const Inputs &example, Purpose
   const PlanPtr plan = planFor(example, purpose);
   lacksResidents = !options.infer && !kindFor(purpose).how.train;
   // Profiling had the whole budget. From here on the model holds only what its plans need.
-  store.resizeArena(options.planOnly ? Bytes{} : plan->compiled.summary.arena);
+  store.resizeArena(options.planOnly ? Bytes{} : pool.arenaSizeFor(plan->compiled.summary.arena));
   if (!options.planOnly)
     runner.activate(plan);
 }

@@ -35,12 +35,12 @@ size_t firstOperandOf(const ir::Node &call, ir::BufferId buffer) {
 }
 
 /// Everything that a kernel's choices can depend on, short of tensor values: alignment and aliasing too.
-std::string signatureOf(const ir::Graph &graph, const ir::Node &call) {
+std::string signatureOf(const ir::Graph &graph, const ir::Node &call, const runtime::BackendFlags &flags) {
   std::string text;
   text.reserve(1024);
   text.append(call.op)
       .append(call.gradMode ? "+" : "-")
-      .append(runtime::BackendFlags::current().with(call.flags).key());
+      .append((call.flags.empty() ? flags : flags.with(call.flags)).key());
   ir::appendKey(text, call.arguments);
   llvm::SmallVector<int64_t, 64> numbers;
   for (const ir::Operand &operand : call.operands) {
@@ -294,7 +294,7 @@ void Profiler::forgetOldCalls() {
 }
 
 const Profile &Profiler::profile(const ir::Graph &graph, const ir::Node &call) {
-  return profileAt(graph, call, signatureOf(graph, call), std::nullopt);
+  return profileAt(graph, call, signatureOf(graph, call, runtime::BackendFlags::current()), std::nullopt);
 }
 
 /// `place` is set for a call of the model itself.
@@ -312,8 +312,9 @@ const Profile &Profiler::profileAt(const ir::Graph &graph, const ir::Node &call,
   return found->second.profile;
 }
 
-const Profile &Profiler::expect(const ir::Graph &graph, const ir::Node &call) {
-  const std::string signature = signatureOf(graph, call);
+const Profile &Profiler::expect(const ir::Graph &graph, const ir::Node &call,
+                                const runtime::BackendFlags &flags) {
+  const std::string signature = signatureOf(graph, call, flags);
   auto found = profiles.find(signature);
   if (found == profiles.end()) {
     std::optional<Profile> guess = guesser.guess(call, graph.nodes.size());
@@ -326,6 +327,7 @@ const Profile &Profiler::expect(const ir::Graph &graph, const ir::Node &call) {
 }
 
 void Profiler::complete(ir::Graph &graph) {
+  const runtime::BackendFlags flags = runtime::BackendFlags::current();
   for (size_t place = 0; place < graph.nodes.size(); ++place) {
     ir::Node &call = graph.nodes[place];
     if (ir::isBuiltin(call))
@@ -336,7 +338,7 @@ void Profiler::complete(ir::Graph &graph) {
     });
     llvm::SmallVector<ir::Operand, 2> rest(made, call.operands.end());
     call.operands.erase(made, call.operands.end());
-    const Profile &found = profileAt(graph, call, signatureOf(graph, call), place);
+    const Profile &found = profileAt(graph, call, signatureOf(graph, call, flags), place);
     for (ir::Operand &view : rest)
       if (view.result >= 0)
         view.request = found.results.at(view.result).view.request;

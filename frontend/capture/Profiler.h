@@ -3,6 +3,7 @@
 #pragma once
 
 #include "frontend/capture/ProfileGuesser.h"
+#include "runtime/BackendFlags.h"
 #include "runtime/device/Device.h"
 #include "support/Machine.h"
 
@@ -33,8 +34,9 @@ public:
   /// `call` has its arguments but no results yet. Calls of one signature share one run.
   const Profile &profile(const ir::Graph &graph, const ir::Node &call);
 
-  /// The same for the next call of `graph`, but only its results count. They may be a guess.
-  const Profile &expect(const ir::Graph &graph, const ir::Node &call);
+  /// The same for the next call of `graph`, but only its results count. They may be a guess. `flags` are the
+  /// present ones.
+  const Profile &expect(const ir::Graph &graph, const ir::Node &call, const runtime::BackendFlags &flags);
 
   /// Gives each call of a captured graph its workspace, if it lacks that, and the time that `timing` finds.
   void complete(ir::Graph &graph);

@@ -44,11 +44,12 @@ at::Tensor resolved(const at::Tensor &tensor) {
 
 struct Recorder::PendingCall {
   ir::Node node;
-  bool hostNumbers = true;          ///< Real 0-dim tensors stay on the host.
-  bool isOut = false;               ///< The argument being described is an `out=` one.
-  std::vector<at::Tensor> tensors;  ///< For each operand that is an argument.
-  std::vector<at::Tensor> toResize; ///< The empty `out=` arguments, in order.
+  bool hostNumbers = true;                  ///< Real 0-dim tensors stay on the host.
+  bool isOut = false;                       ///< The argument being described is an `out=` one.
+  llvm::SmallVector<at::Tensor, 4> tensors; ///< For each operand that is an argument.
+  std::vector<at::Tensor> toResize;         ///< The empty `out=` arguments, in order.
   std::map<int32_t, at::Tensor> resultOfRequest;
+  runtime::BackendFlags flags = runtime::BackendFlags::current();
 };
 
 Recorder::Recorder(Profiler &profiler, bool exact)
@@ -75,10 +76,11 @@ void Recorder::moveToCopy(ir::BufferId buffer) {
 
 void Recorder::rewind(size_t calls, const std::vector<ir::Buffer> &buffers) {
   const auto isNew = [&](ir::BufferId id) { return id >= std::ssize(buffers); };
-  for (auto &[id, writers] : writes)
+  writes.resize(buffers.size());
+  for (auto &writers : writes)
     llvm::erase_if(writers, [&](size_t call) { return call >= calls; });
-  std::erase_if(writes, [](const auto &entry) { return entry.second.empty(); });
-  std::erase_if(storages, [&](const auto &entry) { return isNew(entry.second.buffer); });
+  for (auto known = storages.begin(); known != storages.end();)
+    known = isNew(known->second.buffer) ? storages.erase(known) : std::next(known);
   std::erase_if(restrided, isNew);
   std::erase_if(inputs->outside, [&](const InputValues::Outside &each) { return isNew(each.view.buffer); });
   masks.clear();
@@ -260,16 +262,18 @@ bool Recorder::fold(const c10::OperatorHandle &op, Stack &stack) {
 
 const Profile &Recorder::profileCall(const c10::OperatorHandle &op, const Stack &arguments,
                                      PendingCall &call) {
-  const auto lookUp = profiler.guesses ? &Profiler::expect : &Profiler::profile;
-  call = describeCall(op, arguments, /*hostNumbers=*/true);
+  const auto lookUp = [&]() -> const Profile & {
+    return profiler.guesses ? profiler.expect(graph, call.node, call.flags)
+                            : profiler.profile(graph, call.node);
+  };
   try {
-    return (profiler.*lookUp)(graph, call.node);
+    return lookUp();
   } catch (const c10::Error &) {
     // Not every device kernel takes a 0-dim tensor from the host.
     call = describeCall(op, arguments, /*hostNumbers=*/false);
   }
   try {
-    return (profiler.*lookUp)(graph, call.node);
+    return lookUp();
   } catch (const c10::Error &error) {
     if (mayRejectTrialValues(call.node) ||
         llvm::any_of(op.schema().arguments(), std::mem_fn(&c10::Argument::is_out)))
@@ -281,7 +285,7 @@ const Profile &Recorder::profileCall(const c10::OperatorHandle &op, const Stack 
 
 void Recorder::recordCall(const c10::OperatorHandle &op, Stack &stack) {
   const Stack arguments = torch::jit::pop(stack, op.schema().arguments().size());
-  PendingCall call;
+  PendingCall call = describeCall(op, arguments, /*hostNumbers=*/true);
   const Profile *profile = &profileCall(op, arguments, call);
   for (size_t first : profile->undeclaredWrites)
     for (ir::Operand &operand : call.node.operands)
@@ -319,7 +323,8 @@ Recorder::PendingCall Recorder::describeCall(const c10::OperatorHandle &op, cons
                                              bool hostNumbers) {
   PendingCall call{{.op = runtime::nameOf(op), .module = module, .gradMode = c10::GradMode::is_enabled()},
                    hostNumbers};
-  call.node.flags = runtime::BackendFlags::current().changesFrom(flags);
+  if (call.flags != flags)
+    call.node.flags = call.flags.changesFrom(flags);
   // Some backward formulas turn TF32 off for their thread alone.
   if (at::NoTF32Guard::should_disable_tf32() && device().is_cuda())
     call.node.flags[runtime::kMatmulPrecisionFlag] = static_cast<int64_t>(at::Float32Precision::IEEE);
@@ -428,7 +433,7 @@ at::Tensor Recorder::addResult(PendingCall &call, const ProfiledResult &result, 
         graph.addBuffer({result.size, result.kind == Result::OnHost ? ir::Role::HostValue : freshRole()});
     tensor = standIn(view);
     if (view.request >= 0)
-      call.resultOfRequest.emplace(view.request, tensor);
+      call.resultOfRequest.try_emplace(view.request, tensor);
   }
   view.access = Access::Define;
   view.result = index;
@@ -501,24 +506,22 @@ at::Tensor Recorder::addConstant(const at::Tensor &value) {
 }
 
 bool Recorder::isStandIn(const at::Tensor &tensor) const {
-  return tensor.has_storage() && storages.contains(tensor.storage().unsafeGetStorageImpl());
+  return tensor.has_storage() && storages.count(tensor.storage().unsafeGetStorageImpl()) > 0;
 }
 
 ir::Operand Recorder::operandOf(const at::Tensor &tensor) const {
   ir::Operand operand = runtime::viewOf(tensor, storages.at(tensor.storage().unsafeGetStorageImpl()).buffer);
-  if (const auto found = writes.find(operand.buffer); found != writes.end())
-    operand.version = static_cast<int32_t>(found->second.size());
+  operand.version = static_cast<int32_t>(writersOf(operand.buffer).size());
   return operand;
 }
 
 const ir::Node *Recorder::lastWriter(ir::BufferId buffer) const {
-  const auto found = writes.find(buffer);
-  return found == writes.end() ? nullptr : &graph.nodes[found->second.back()];
+  const llvm::ArrayRef<size_t> writers = writersOf(buffer);
+  return writers.empty() ? nullptr : &graph.nodes[writers.back()];
 }
 
 llvm::ArrayRef<size_t> Recorder::writersOf(ir::BufferId buffer) const {
-  const auto found = writes.find(buffer);
-  return found == writes.end() ? llvm::ArrayRef<size_t>() : found->second;
+  return buffer < std::ssize(writes) ? writes[buffer] : llvm::ArrayRef<size_t>();
 }
 
 std::optional<at::Tensor> Recorder::foldStandIn(const at::Tensor &tensor, const InputValues *known) const {
@@ -562,7 +565,9 @@ at::Tensor Recorder::valueOf(const at::Tensor &tensor) {
 void Recorder::append(ir::Node node) {
   node.phase = phase;
   node.sequence = sequence;
-  node.module = module;
+  if (node.module.empty())
+    node.module = module;
+  writes.resize(graph.buffers.size());
   for (ir::Operand &operand : node.operands) {
     if (!operand.changes())
       continue;

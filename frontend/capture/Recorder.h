@@ -12,6 +12,8 @@
 #include "runtime/BackendFlags.h"
 #include "runtime/state/Store.h"
 
+#include <c10/util/flat_hash_map.h>
+
 #include <unordered_set>
 
 namespace memopt::frontend {
@@ -42,7 +44,7 @@ public:
   /// Whether the model could notice another layout of `buffer`: it has written to it, named strides for it or
   /// drawn a random number for each of its elements on a GPU.
   bool dependsOnLayout(ir::BufferId buffer) const {
-    return writes.contains(buffer) || restrided.contains(buffer);
+    return !writersOf(buffer).empty() || restrided.contains(buffer);
   }
 
   /// The value of a tensor that follows from constants and `inputs` alone.
@@ -114,10 +116,10 @@ private:
 
   Profiler &profiler;
   OutsideEffects *effects = nullptr; ///< Set inside `watch`.
-  std::unordered_map<const c10::StorageImpl *, KnownStorage> storages;
+  ska::flat_hash_map<const c10::StorageImpl *, KnownStorage> storages;
   std::unordered_map<const c10::StorageImpl *, c10::Storage> madeForReal; ///< By calls that were folded.
   std::unordered_map<std::string, ir::Operand> constantViews;
-  std::unordered_map<ir::BufferId, llvm::SmallVector<size_t, 1>> writes; ///< The call that made each version.
+  std::vector<llvm::SmallVector<size_t, 1>> writes; ///< By buffer, the call that made each version.
   std::unordered_set<ir::BufferId> restrided;
   int32_t draws = 0;
 };

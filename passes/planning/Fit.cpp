@@ -60,7 +60,7 @@ private:
   bool addCall(const Node &scheduled) {
     const NodeId id = scheduled.replays.value_or(scheduled.id);
     Node call = logical.nodes[id];
-    const Bytes workspace = hasWorkspace(call) ? logical.buffers[call.operands.back().buffer].size : Bytes{};
+    const Bytes workspace = workspaceOf(logical, call);
     call.operands.resize(withoutWorkspace(call).size());
     for (size_t index = 0; index < call.operands.size(); ++index) {
       Operand &operand = call.operands[index];
@@ -79,7 +79,7 @@ private:
     call.deferred = scheduled.deferred;
     if (hasWorkspace(scheduled))
       call.operands.push_back(scheduled.operands.back());
-    if (workspace > (hasWorkspace(scheduled) ? planned.buffers[call.operands.back().buffer].size : Bytes{}))
+    if (workspace > workspaceOf(planned, scheduled))
       return addWithSpareRoom(std::move(call), workspace);
     fitted.nodes.push_back(std::move(call));
     return true;
@@ -177,6 +177,40 @@ void addHeadroom(Graph &graph, double factor) {
     buffer.size = buffer.nominalSize();
     buffer.growth.reset();
   }
+}
+
+Graph withRoomToGrow(Graph logical, const Graph &larger, double factor) {
+  const auto ratio = [](Bytes a, Bytes b) {
+    return static_cast<double>(a.count) / static_cast<double>(b.count);
+  };
+  // Each buffer goes the same part of the way, on a logarithmic scale, so one that grows faster gets more.
+  const double part =
+      std::min(1.0, std::log(factor) / std::log(ratio(batchBytes(larger), batchBytes(logical))));
+  const BufferMap match = matchBuffers(logical, larger).value();
+  for (const auto &[buffer, place] : llvm::zip(logical.buffers, match)) {
+    if (place < 0 || buffer.size == Bytes{})
+      continue;
+    buffer.growth = std::pow(ratio(larger.buffers[place].size, buffer.size), part);
+    buffer.size = buffer.nominalSize();
+    buffer.growth.reset();
+  }
+  for (const auto &[call, twin] : llvm::zip(logical.nodes, larger.nodes)) {
+    call.operands.resize(withoutWorkspace(call).size());
+    Bytes own, whole;
+    for (const Operand &view : call.operands) {
+      if (const Bytes size = logical.buffers[view.buffer].size,
+          most = larger.buffers[match[view.buffer]].size;
+          size != most) {
+        own += size;
+        whole += most;
+      }
+    }
+    call.time = whole == Bytes{} ? twin.time : twin.time * ratio(own, whole);
+    if (hasWorkspace(twin))
+      addWorkspace(logical, call, workspaceOf(larger, twin));
+  }
+  dropUnusedBuffers(logical);
+  return logical;
 }
 
 Bytes batchBytes(const Graph &graph) {

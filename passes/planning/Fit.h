@@ -31,6 +31,10 @@ void expectGrowth(ir::Graph &graph, const ir::Graph &other, const BufferMap &mat
 /// Makes each buffer as large as its nominal size. Those of the step that have no `growth` grow by `factor`.
 void addHeadroom(ir::Graph &graph, double factor);
 
+/// A graph to solve for batches of up to `factor` times the `batchBytes` of `logical`, which fits into
+/// `larger`. Its calls take their workspaces from that, and their times in proportion.
+ir::Graph withRoomToGrow(ir::Graph logical, const ir::Graph &larger, double factor);
+
 /// The nominal sizes of the buffers that depend on the batch, together.
 Bytes batchBytes(const ir::Graph &graph);
 

@@ -7,6 +7,7 @@
 #include "api/ReportFields.h"
 #include "memopt/callable.h"
 #include "memopt/ranks.h"
+#include "python/binding/Contents.h"
 #include "support/Size.h"
 
 #include <torch/csrc/Exceptions.h>
@@ -169,7 +170,7 @@ py::list specialNodesBehind(const std::vector<at::Tensor> &tensors, const std::s
     if (!node || ends.contains(node->sequence_nr()) || !seen.insert(node.get()).second)
       continue;
     pending.insert(pending.end(), node->next_edges().begin(), node->next_edges().end());
-    if (!std::strstr(typeid(*node).name(), "8autograd9generated"))
+    if (!std::string_view(typeid(*node).name()).starts_with("N5torch8autograd9generated"))
       found.append(py::reinterpret_steal<py::object>(torch::autograd::functionToPyObject(node)));
   }
   return found;
@@ -296,6 +297,9 @@ void bindSources(py::module_ &module) {
            [](const at::Tensor &tensor, bool on) { tensor.unsafeGetTensorImpl()->set_python_dispatch(on); })
       .def("placeholder", &placeholder)
       .def("map_weights", &mapWeights);
+  py::class_<Contents>(module, "Contents")
+      .def(py::init<const py::list &>())
+      .def("are_unchanged", &Contents::areUnchanged);
   py::class_<WeightLoader>(module, "WeightLoader")
       .def(py::init<const std::string &>())
       .def("adopt", &WeightLoader::adopt)

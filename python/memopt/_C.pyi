@@ -12,6 +12,10 @@ _Operator = tuple[str, str, str, int, int]
 class Options:
     def __init__(self, **options: Any) -> None: ...
 
+class Contents:
+    def __init__(self, containers: list[Any], /) -> None: ...
+    def are_unchanged(self) -> bool: ...
+
 class Callable:
     def __init__(
         self,

@@ -71,7 +71,9 @@ class StoredTensor(Tensor):
         return StoredTensor.shaped(model, device or self.device, **attributes)
 
     def view_in(self, whole: Tensor) -> Tensor:
-        return functools.reduce(lambda tensor, view: view(tensor), self.views, whole)
+        for view in self.views:
+            whole = view(whole)
+        return whole
 
     @property
     def is_in_store(self) -> bool:

@@ -25,6 +25,9 @@ public:
 
   std::byte *arena() const { return arenaMemory.get(); }
   Bytes arenaSize() const { return arenaBytes; }
+  /// What an arena of at least `needed` should have. Growing it moves every resident through the host, so one
+  /// that is near the limit takes all.
+  Bytes arenaSizeFor(Bytes needed) const { return needed * 8 > limit * 7 ? std::max(limit, needed) : needed; }
   /// Loses what the arena holds. `Store::resizeArena` saves that first.
   void replaceArena(Bytes size);
 

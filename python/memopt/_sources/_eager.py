@@ -56,12 +56,12 @@ class EagerSource(Source):
         self._current: Any = None  # The call whose forward or backward pass the runtime is in.
         self._raised: BaseException | None = None
         self._pointers = Pointers()
-        self._thread_in_pass: int | None = None
+        self._threads_in_pass: set[int] = set()  # At most one.
         self._in_pass = contextlib.ExitStack()
         for path, part in root.named_modules():
             has_tensors = any(True for _ in itertools.chain(part.parameters(), part.buffers()))
             if path and has_tensors and not isinstance(part, torch.jit.ScriptModule):
-                part._compiled_call_impl = entry_of(part, path, weakly(self.call))
+                part._compiled_call_impl = entry_of(part, path, weakly(self.call), self._threads_in_pass)
         return root
 
     @abstractmethod
@@ -134,7 +134,7 @@ class EagerSource(Source):
 
     def _enter(self, is_backward: bool) -> None:
         self._pointers.start_pass()
-        self._thread_in_pass = threading.get_ident()
+        self._threads_in_pass.add(threading.get_ident())
         self._in_pass.enter_context(patched_in_both_passes(self._pointers, self._seed))
         self._in_pass.enter_context(self._tensors.sharing_attributes())
         if is_backward:
@@ -145,12 +145,13 @@ class EagerSource(Source):
         try:
             self._in_pass.close()
         finally:
-            self._thread_in_pass, self._views = None, {}
+            self._threads_in_pass.clear()
+            self._views = {}
 
     def call(
         self, module: nn.Module, name: str, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        if self._thread_in_pass == threading.get_ident():
+        if threading.get_ident() in self._threads_in_pass:
             return method(*args, **kwargs)
         if any(isinstance(each, Tensor) and _C.lacks_memory(each) for each in args):
             raise Error("the model calls a part of itself on another thread\nhint: call it directly")
@@ -301,12 +302,14 @@ class Link:
             source._open.pop(self, None)
 
 
-def entry_of(module: nn.Module, path: str, call: Callable[..., Any]) -> Callable[..., Any]:
+def entry_of(module: nn.Module, path: str, call: Callable[..., Any], in_pass: set[int]) -> Callable[..., Any]:
     """Where `nn.Module.__call__` of a submodule leads."""
     reference = weakref.ref(module)
 
     def enter(*args: Any, **kwargs: Any) -> Any:
         part: Any = reference()
+        if threading.get_ident() in in_pass:
+            return part._call_impl(*args, **kwargs)
         return call(part, path, part._call_impl, args, kwargs)
 
     return enter

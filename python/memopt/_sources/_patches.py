@@ -89,7 +89,7 @@ def set_tracked_data(tensor: Tensor, data: Tensor) -> None:
 
 
 def pack(tensor: Tensor) -> tuple[Tensor, int]:
-    if not is_wrapper(tensor):
+    if type(tensor) is Tensor or not is_wrapper(tensor):
         return _C.pack(tensor)
     saved = rewrapped(tensor, lambda inner: _C.untracked(inner, False))
     return saved, saved._version
@@ -151,11 +151,14 @@ def patched(paths: dict[int, str]) -> Iterator[None]:
 
 
 def name_modules(patches: Patches, paths: dict[int, str]) -> None:
-    stack = [""]
+    """Each call of a submodule passes here, so it does without the layers of `Patches.replace`."""
+    old, thread, stack = nn.Module._call_impl, threading.get_ident(), [""]
 
-    def call(old: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        stack.append(paths.get(id(module), stack[-1]))
-        _C.enter_module(stack[-1])
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread:
+            return old(module, *args, **kwargs)
+        stack.append(path := paths.get(id(module), stack[-1]))
+        _C.enter_module(path)
         try:
             result = old(module, *args, **kwargs)
         finally:
@@ -163,7 +166,7 @@ def name_modules(patches: Patches, paths: dict[int, str]) -> None:
         _C.enter_module(stack[-1])  # After a failure, the message names the module that failed.
         return result
 
-    patches.replace(nn.Module, "_call_impl", call)
+    patches.put(nn.Module, "_call_impl", call)
 
 
 def call_checkpoints_plainly(patches: Patches) -> None:

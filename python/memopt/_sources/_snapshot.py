@@ -13,13 +13,13 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from itertools import chain
-from operator import is_, methodcaller
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from memopt import _C
 from memopt._composite import is_frozen_subclass, is_wrapper
 from memopt._sources._generators import is_generator
 from memopt._sources._variables import MISSING, Variable, variables_of
@@ -115,6 +115,12 @@ def is_python_object(value: object) -> bool:
     )
 
 
+def is_plain(cell: Cell) -> bool:
+    """Whether `_C.Contents` sees all that `read` does. Hooks lie in OrderedDicts, which are mostly empty."""
+    kind = type(cell.target)
+    return kind in (dict, list, set) or (kind is collections.OrderedDict and not cell.target)
+
+
 def same(left: list[Any], right: list[Any]) -> bool:
     return len(left) == len(right) and all(map(is_, left, right))
 
@@ -182,9 +188,8 @@ class Snapshot:
         if isinstance(root, nn.Module):  # It may hold this snapshot, and must not be part of a cycle.
             self.objects[0] = None
         self.signature = tuple(self._marks)
-        self._dicts = [cell.target for cell in self.cells if cell.read is read_dict]
-        self._others = [cell for cell in self.cells if cell.read is not read_dict]
-        self._seen = self._look()
+        self._plain = _C.Contents([cell.target for cell in self.cells if is_plain(cell)])
+        self._others = [each for each in zip(self.cells, self.contents, strict=True) if not is_plain(each[0])]
 
     def _visit_namespace(self, names: dict[str, Any], path: str) -> None:
         for name, value in names.items():
@@ -289,21 +294,9 @@ class Snapshot:
                 self._seen_code.add(key)
                 self.cells.append(Cell(variable, Variable.read, Variable.write, VARIABLE + variable.name))
 
-    def _look(self) -> tuple[list[int], list[Any]]:
-        filled = list(filter(None, self._dicts))
-        others = [cell.read(cell.target) for cell in self._others]
-        values = map(methodcaller("values"), filled)
-        sizes = [*map(len, self._dicts), *map(len, others)]
-        return sizes, [
-            *chain.from_iterable(filled),
-            *chain.from_iterable(values),
-            *chain.from_iterable(others),
-        ]
-
     def is_current(self) -> bool:
         """Many times faster than a new snapshot, but only true if no object has been replaced."""
-        sizes, items = self._look()
-        return sizes == self._seen[0] and same(items, self._seen[1])
+        return self._plain.are_unchanged() and all(same(cell.read(cell.target), old) for cell, old in self._others)
 
     def changes(self, since: list[list[Any]]) -> dict[int, list[Any]]:
         """The present contents of each cell that differs, by its number."""
@@ -334,13 +327,14 @@ class Snapshot:
     def swap(self, replace: Callable[[Any], Any], kind: type = Tensor) -> None:
         """Replaces what the cells hold now. Tensors are only looked for in the cells that had some."""
         for cell in self._holders.values() if kind is Tensor else self.cells:
+            if cell.is_namespace and type(names := cell.target) is dict:  # Its keys stay.
+                for name, item in names.items():
+                    if type(item) not in ATOMS:
+                        names[name] = substitute(item, replace, kind)
+                continue
             old = cell.read(cell.target)
             new = [item if type(item) in ATOMS else substitute(item, replace, kind) for item in old]
-            if same(old, new):
-                continue
-            if cell.is_namespace and type(cell.target) is dict:  # Its keys are names, and stay.
-                cell.target.update(zip(old, new[len(old) // 2 :], strict=False))
-            else:
+            if not same(old, new):
                 cell.write(cell.target, new)
 
     @contextlib.contextmanager
