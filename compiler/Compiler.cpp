@@ -14,6 +14,7 @@
 #include "support/Ranges.h"
 #include <c10/core/DeviceGuard.h>
 #include <llvm/ADT/ScopeExit.h>
+#include <llvm/Support/SaveAndRestore.h>
 #include <set>
 
 namespace memopt::compiler {
@@ -275,7 +276,9 @@ void Compiler::record(const std::function<void()> &freeArena, llvm::function_ref
 
 std::shared_ptr<frontend::Recording> Compiler::recordForward(const Inputs &inputs, const Inputs &values,
                                                              const StepKind &kind,
-                                                             const std::function<void()> &freeArena) {
+                                                             const std::function<void()> &freeArena,
+                                                             const std::function<void()> &meanwhile) {
+  const llvm::SaveAndRestore<std::function<void()>> busy(profiler->meanwhile, meanwhile);
   std::shared_ptr<frontend::Recording> recording;
   record(freeArena, [&] {
     recording =

@@ -27,10 +27,11 @@ public:
   Compiled compile(const Inputs &inputs, const StepKind &kind, const std::function<void()> &freeArena,
                    bool afresh = false, const frontend::Recording *recording = nullptr);
 
-  /// These record a pass of a model that runs in every call.
+  /// These record a pass of a model that runs in every call. `meanwhile` is called every few operators.
   std::shared_ptr<frontend::Recording> recordForward(const Inputs &inputs, const Inputs &values,
                                                      const StepKind &kind,
-                                                     const std::function<void()> &freeArena);
+                                                     const std::function<void()> &freeArena,
+                                                     const std::function<void()> &meanwhile);
   void recordBackward(frontend::Recording &recording, const StepKind &kind,
                       const std::function<void()> &freeArena);
 

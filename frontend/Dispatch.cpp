@@ -15,7 +15,6 @@
 #include <ATen/ops/masked_scatter_backward.h>
 #include <ATen/ops/max_pool1d_with_indices.h>
 #include <ATen/ops/one_hot.h>
-#include <ATen/ops/scaled_dot_product_attention.h>
 #include <torch/library.h>
 
 #include <c10/core/impl/PyInterpreterHooks.h>
@@ -59,10 +58,8 @@ at::Tensor attention(const at::Tensor &query, const at::Tensor &key, const at::T
                      std::optional<double> scale, bool grouped) {
   const c10::impl::ExcludeDispatchKeyGuard below(kRewriteKey);
   Attention call{query, key, value, mask, dropout, causal, scale, grouped};
-  if (auto *recorder = dynamic_cast<Recorder *>(&interceptor()))
-    call = simplify(*recorder, std::move(call));
-  return at::scaled_dot_product_attention(call.query, call.key, call.value, call.mask, call.dropout,
-                                          call.causal, call.scale, call.grouped);
+  auto *recorder = dynamic_cast<Recorder *>(&interceptor());
+  return recorder ? recordAttention(*recorder, std::move(call)) : call.run();
 }
 
 /// The arguments of a boxed call, by name.

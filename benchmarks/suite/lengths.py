@@ -1,6 +1,6 @@
 """Times `mem-opt train` on batches of every length, and on the same batches padded to the longest.
 
-Prints one JSON object. Each time covers all steps, with whatever planning they need, from an empty cache.
+Prints a JSON line for each. Each time covers all steps, with whatever planning they need, from an empty cache.
 """
 
 import argparse
@@ -24,6 +24,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=8)
     parser.add_argument("--lengths", type=int, nargs=2, default=[64, 1024], metavar=("LEAST", "MOST"))
     parser.add_argument("--work-dir", type=Path, help="keep the traced model here for the next invocation")
+    parser.add_argument("--no-cudnn-attention", action="store_true", help="as on cards before Hopper")
     args = parser.parse_args()
 
     torch.manual_seed(0)
@@ -34,7 +35,8 @@ def main() -> None:
         "as_they_come": [(rows[:, :length].clone(),) for rows, length in zip(tokens, lengths, strict=True)],
         "padded": [(rows.clone(),) for rows in tokens],
     }
-    result = {}
+    if args.no_cudnn_attention:
+        os.environ["TORCH_CUDNN_SDPA_DEPRIORITIZED"] = "1"
     with tempfile.TemporaryDirectory() as scratch:
         model = runs.traced(args.workload, args.work_dir or Path(scratch))
         for kind, batches in kinds.items():
@@ -44,9 +46,8 @@ def main() -> None:
             environment = os.environ | {"XDG_CACHE_HOME": f"{scratch}/{kind}"}
             run = json.loads(subprocess.check_output(command, env=environment))
             seconds = run["step_seconds"]
-            result[kind] = {"seconds": round(sum(seconds), 2), "steps": [round(each, 3) for each in seconds]}
-            result[kind] |= {key: run[key] for key in ("solver_runs", "plans_from_templates")}
-    print(json.dumps(result))
+            result = {"batches": kind, "seconds": round(sum(seconds), 2), "steps": [round(each, 3) for each in seconds]}
+            print(json.dumps(result | {key: run[key] for key in ("solver_runs", "plans_from_templates")}), flush=True)
 
 
 if __name__ == "__main__":

@@ -135,9 +135,10 @@ void PlanRunner::beginUpdate(const PlanPtr &plan, double squares) {
   plan->executor->resumeForUpdate(squares);
 }
 
-void PlanRunner::runTo(Plan &plan, runtime::Stop stop, const runtime::Executor::Outside &outside) {
+void PlanRunner::runTo(Plan &plan, runtime::Stop stop, const runtime::Executor::Outside &outside,
+                       bool mayPause) {
   const runtime::FlagScope flags(plan.compiled.captured.flags);
-  ranks.run([&] { plan.executor->runTo(stop, outside); });
+  ranks.run([&] { plan.executor->runTo(stop, outside, mayPause); });
   highest = std::max(highest, plan.executor->peak() + caches.onDevice());
   if (stop == runtime::Stop::End && spans)
     measuredTimeline = report::timeline(plan.compiled.planned, plan.compiled.summary.spans,

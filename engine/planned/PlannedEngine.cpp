@@ -279,7 +279,10 @@ std::vector<at::Tensor> PlannedEngine::resumeBackward(const std::vector<at::Tens
   try {
     runner.writeControls(*plan);
     plan->executor->refresh(ir::kControlsName);
-    runner.runTo(*plan, Stop::AfterBackward, outside.addresses());
+    // Another new shape is likely to follow, and its recording can queue the rest as the device gets on.
+    const bool mayPause =
+        recording && !run->updates && plan->uses == 0 && mayRunAhead() && !plan->backwardWrites;
+    runner.runTo(*plan, Stop::AfterBackward, outside.addresses(), mayPause);
   } catch (...) {
     abandonUpdate();
     throw;
@@ -296,7 +299,21 @@ std::vector<at::Tensor> PlannedEngine::resumeBackward(const std::vector<at::Tens
   return ofInputs;
 }
 
+/// Goes on with a backward pass that has paused.
+void PlannedEngine::queueBackward(bool mayPause) {
+  if (!run || run->stop != Stop::AfterBackward || !run->plan->executor->isPaused() ||
+      (mayPause && pool.device().isBacklogged(0)))
+    return;
+  try {
+    runner.runTo(*run->plan, Stop::AfterBackward, {}, mayPause);
+  } catch (...) {
+    abandonUpdate();
+    throw;
+  }
+}
+
 UpdateResult PlannedEngine::update() {
+  queueBackward();
   const PlanPtr plan = step.plan;
   const bool continues = run && run->stop != Stop::AfterForward && run->updates;
   if (!continues) {
@@ -317,12 +334,14 @@ UpdateResult PlannedEngine::update() {
 }
 
 double PlannedEngine::gradientNorm() {
+  queueBackward();
   const bool isStopped = run && run->stop == Stop::AfterBackward;
   const double squares = isStopped ? run->plan->executor->sumOfSquares() : step.squares;
   return std::sqrt(ranks.sum(squares)) / control->controls().lossScale;
 }
 
 void PlannedEngine::interrupt() {
+  queueBackward();
   const std::optional<Run> ended = std::exchange(run, std::nullopt);
   if (ended && ended->stop == Stop::AfterBackward)
     step.squares = ended->plan->executor->endKeepingGradients(wide);
@@ -338,6 +357,7 @@ void PlannedEngine::abandonUpdate() {
 }
 
 void PlannedEngine::discardGradients() {
+  queueBackward();
   step.plan.reset();
   step.batches = 0;
   if (run && run->stop == Stop::AfterBackward)

@@ -101,6 +101,7 @@ private:
                                          const frontend::Recording *recording);
   void applyEffectsOfForward(const Plan &plan);
   void widenFor(const PlanPtr &plan);
+  void queueBackward(bool mayPause = false);
   void interrupt();
   void abandonUpdate();
 

@@ -12,7 +12,9 @@ PlannedEngine::RecordingPtr PlannedEngine::recordForward(const Inputs &inputs, c
                                                          Purpose purpose) {
   RecordingPtr recording;
   ranks.record(topicOf(purpose), [&]() -> std::string & {
-    recording = compiler.recordForward(inputs, values, kindFor(purpose), [this] { prepareToCompile(); });
+    recording = compiler.recordForward(
+        inputs, values, kindFor(purpose), [this] { prepareToCompile(); },
+        [this] { queueBackward(/*mayPause=*/true); });
     return recording->forwardKey;
   });
   return recording;
@@ -89,6 +91,7 @@ ForwardResult PlannedEngine::forwardRecorded(const Inputs &inputs) {
     const auto start = std::chrono::steady_clock::now();
     recording = recordForward(inputs, call ? call->values : inputs, kLoop);
     habits.recording = std::chrono::steady_clock::now() - start;
+    queueBackward(/*mayPause=*/true);
     plan = planFor(inputs, kLoop, std::nullopt, recording.get());
     isRight = guess && run && plan == run->plan && guess->isRight(*recording);
     if (!isRight)

@@ -8,7 +8,9 @@
 #include <ATen/ops/_fused_sdp_choice.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
 #include <ATen/ops/where.h>
+#include <llvm/ADT/ScopeExit.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -173,12 +175,37 @@ Attention withLessWork(Recorder &recorder, Attention attention) {
   return kernelFor(grouped) == kernelFor(attention) ? grouped : attention;
 }
 
+/// Turns cuDNN's attention off where it would take longer to build than it saves, and another fused kernel is
+/// there. Each kernel has a dropout pattern of its own, and otherwise they differ only in rounding.
+void avoidBuildingKernels(Recorder &recorder, const Attention &attention) {
+  const auto takes = [&](at::SDPBackend kernel) {
+    return kernelFor(attention) == static_cast<int64_t>(kernel);
+  };
+  const at::Tensor &query = attention.query;
+  if (recorder.exact || attention.dropout != 0 || query.dim() != 4 || attention.key.dim() != 4 ||
+      !query.is_cuda() || !at::globalContext().userEnabledCuDNNSDP() ||
+      !takes(at::SDPBackend::cudnn_attention) ||
+      recorder.attentionShapes().areWorthBuilding(
+          {query.size(0) * query.size(1), query.size(2), attention.key.size(2), query.size(3)}))
+    return;
+  at::globalContext().setSDPUseCuDNN(false);
+  if (!takes(at::SDPBackend::flash_attention) && !takes(at::SDPBackend::efficient_attention))
+    at::globalContext().setSDPUseCuDNN(true);
+}
+
 } // namespace
 
-Attention simplify(Recorder &recorder, Attention attention) {
+at::Tensor Attention::run() const {
+  return at::scaled_dot_product_attention(query, key, value, mask, dropout, causal, scale, grouped);
+}
+
+at::Tensor recordAttention(Recorder &recorder, Attention attention) {
   if (attention.mask && !attention.mask->defined())
     attention.mask.reset();
-  return withAlignedMask(withLessWork(recorder, std::move(attention)));
+  const auto restore = llvm::make_scope_exit(
+      [was = at::globalContext().userEnabledCuDNNSDP()] { at::globalContext().setSDPUseCuDNN(was); });
+  avoidBuildingKernels(recorder, attention);
+  return withAlignedMask(withLessWork(recorder, std::move(attention))).run();
 }
 
 } // namespace memopt::frontend

@@ -18,8 +18,11 @@ struct Attention {
   bool causal = false;
   std::optional<double> scale;
   bool grouped = false;
+
+  at::Tensor run() const;
 };
 
-Attention simplify(Recorder &recorder, Attention attention);
+/// Makes the call, in that form.
+at::Tensor recordAttention(Recorder &recorder, Attention attention);
 
 } // namespace memopt::frontend

@@ -289,6 +289,7 @@ void Profiler::setScratch(std::byte *start, Bytes size) {
 void Profiler::forgetOldCalls() {
   constexpr int64_t kRemembered = 32;
   ++captures;
+  attentionShapes.endStep();
   std::erase_if(profiles,
                 [&](const auto &known) { return known.second.lastCapture + kRemembered < captures; });
 }
@@ -314,6 +315,9 @@ const Profile &Profiler::profileAt(const ir::Graph &graph, const ir::Node &call,
 
 const Profile &Profiler::expect(const ir::Graph &graph, const ir::Node &call,
                                 const runtime::BackendFlags &flags) {
+  constexpr size_t kCallsBetween = 32;
+  if (meanwhile && graph.nodes.size() % kCallsBetween == 0)
+    meanwhile();
   const std::string signature = signatureOf(graph, call, flags);
   auto found = profiles.find(signature);
   if (found == profiles.end()) {

@@ -2,6 +2,7 @@
 /// Learns what a call returns, allocates and costs by running it once on scratch tensors.
 #pragma once
 
+#include "frontend/capture/AttentionShapes.h"
 #include "frontend/capture/ProfileGuesser.h"
 #include "runtime/BackendFlags.h"
 #include "runtime/device/Device.h"
@@ -51,6 +52,11 @@ public:
   Bytes largestUsable{INT64_MAX};
 
   std::function<void(const ir::Node &)> beforeRun = [](const ir::Node &) {};
+
+  /// If set, `expect` calls it now and then.
+  std::function<void()> meanwhile;
+
+  AttentionShapes attentionShapes;
 
   /// If set, it is called before the next call runs, once. It must end in `setScratch`.
   std::function<void()> findScratch;

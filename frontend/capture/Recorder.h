@@ -72,6 +72,8 @@ public:
   /// Forgets the calls after the first `calls`, and goes back to `buffers`, as they were then.
   void rewind(size_t calls, const std::vector<ir::Buffer> &buffers);
 
+  AttentionShapes &attentionShapes() const { return profiler.attentionShapes; }
+
   /// Each recorded call has the flags that differ from these.
   const runtime::BackendFlags flags = runtime::BackendFlags::current();
   std::optional<InputValues> inputs;                    ///< Set if the graph is for this call alone.

@@ -7,7 +7,7 @@
 namespace memopt::fusion {
 namespace {
 
-using Places = std::vector<int32_t>; ///< Per instruction of one program, its place in another.
+using Places = llvm::SmallVector<int32_t, 128>; ///< Per instruction of one program, its place in another.
 
 bool isSame(const Instruction &a, const Instruction &b) {
   // The arrays' own comparison calls memcmp, which took a seventh of the time to plan a long pointwise chain.
@@ -119,8 +119,8 @@ int32_t add(Program &program, const Instruction &instruction) {
 }
 
 void prune(Program &program, TensorTest wanted) {
-  const std::vector<Instruction> all = std::exchange(program.instructions, {});
-  std::vector<bool> needed(all.size());
+  std::vector<Instruction> &all = program.instructions;
+  llvm::SmallVector<bool, 128> needed(all.size());
   bool needsRows = false;
   for (size_t index = all.size(); index-- > 0;) {
     if (!needed[index] && !(all[index].stores() && wanted(all[index].tensor)))
@@ -132,12 +132,15 @@ void prune(Program &program, TensorTest wanted) {
         needed[argument] = true;
   }
   Places places(all.size(), -1);
-  for (size_t index = 0; index < all.size(); ++index) {
+  int32_t kept = 0;
+  for (int32_t index = 0; index < std::ssize(all); ++index) {
     if (!needed[index])
       continue;
-    places[index] = static_cast<int32_t>(program.instructions.size());
-    program.instructions.push_back(moved(all[index], places));
+    if (kept != index)
+      all[kept] = moved(all[index], places);
+    places[index] = kept++;
   }
+  all.resize(kept);
   if (!needsRows)
     program.columns = 0;
 }
@@ -151,14 +154,18 @@ std::optional<Program> merge(const Program &first, const Program &second) {
       (first.columns > 0 && second.columns > 0 && first.columns != second.columns))
     return std::nullopt;
 
-  Program both = first;
-  both.columns = std::max(first.columns, second.columns);
+  for (const Instruction &load : second.instructions)
+    if (const Instruction *store = load.op == Op::Load ? storeOf(first, load.tensor) : nullptr;
+        store && (store->op == Op::StoreColumnSum || !isSame(load, loadOf(first, *store))))
+      return std::nullopt;
+
+  Program both{first.points, std::max(first.columns, second.columns)};
+  both.instructions.reserve(first.instructions.size() + second.instructions.size());
+  both.instructions = first.instructions;
   bool related = false;
   Places places;
   for (const Instruction &instruction : second.instructions) {
     const Instruction *store = instruction.op == Op::Load ? storeOf(first, instruction.tensor) : nullptr;
-    if (store && (store->op == Op::StoreColumnSum || !isSame(instruction, loadOf(first, *store))))
-      return std::nullopt;
     places.push_back(store ? store->arguments[0] : add(both, moved(instruction, places)));
     related |= store || (instruction.op == Op::Load && places.back() < std::ssize(first.instructions) &&
                          instruction.layout.elements() == both.points);
@@ -172,6 +179,7 @@ std::optional<Program> recompute(const Program &reader, const Program &maker, in
   if (!store || store->op != Op::Store)
     return std::nullopt;
   Program result{reader.points, reader.columns};
+  result.instructions.reserve(reader.instructions.size() + maker.instructions.size());
   Places places;
   for (const Instruction &instruction : reader.instructions) {
     if (instruction.op != Op::Load || instruction.tensor != tensor) {

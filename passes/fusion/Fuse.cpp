@@ -259,7 +259,10 @@ private:
   std::optional<Program> recomputedIn(StepId readerId, TensorId id) const {
     const Step &reader = steps[readerId];
     std::optional<Program> best;
+    const bool hasOthers = steps[tensors[id].maker].makes.size() > 1;
     for (const bool stopsEarly : {false, true}) {
+      if (stopsEarly && !hasOthers)
+        break;
       std::optional<Program> program =
           recompute(*reader.program, *steps[tensors[id].maker].program, id,
                     [&](TensorId other) { return stopsEarly || llvm::is_contained(reader.reads, other); });

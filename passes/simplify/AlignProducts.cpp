@@ -12,16 +12,18 @@ using namespace ir;
 
 constexpr int64_t kAlignedElements = 8;
 
-/// With a shorter side, the product costs little more than the copies.
-constexpr int64_t kShortestSide = 256;
+/// With a shorter side, the product costs little more than the copies. Rows count as they are in the plan.
+constexpr double kShortestSide = 256;
 
 /// The index of the left factor among the operands of a large 16-bit product.
-std::optional<size_t> leftFactor(const Node &call) {
+std::optional<size_t> leftFactor(const Graph &graph, const Node &call) {
   const bool adds = call.op == "aten.addmm" || call.op == "aten.addmm.dtype_out";
   const size_t left = adds ? 1 : 0;
-  const auto isLarge = [](const Operand &view) {
+  const auto isLarge = [&](const Operand &view) {
     return view.access == Access::Read && is16Bit(view.dtype) && view.sizes.size() == 2 &&
-           std::min(view.sizes[0], view.sizes[1]) >= kShortestSide;
+           static_cast<double>(std::min(view.sizes[0], view.sizes[1])) *
+                   graph.buffers[view.buffer].growth.value_or(1) >=
+               kShortestSide;
   };
   if ((!adds && call.op != "aten.mm" && call.op != "aten.mm.dtype") || call.operands.size() < left + 2 ||
       !isLarge(call.operands[left]) || !isLarge(call.operands[left + 1]))
@@ -44,12 +46,13 @@ Operand asRead(Operand view) {
 }
 
 /// All of a new buffer, as a call's result.
-Operand define(Graph &graph, const Node &product, DType dtype, const Shape &sizes) {
+Operand define(Graph &graph, const Node &product, DType dtype, const Shape &sizes, BufferId like) {
   Operand view{.access = Access::Define, .dtype = dtype, .sizes = sizes, .strides = sizes, .result = 0};
   int64_t count = 1;
   for (int64_t &stride : llvm::reverse(view.strides))
     stride = std::exchange(count, count * stride);
   view.buffer = addTransient(graph, {count * elementSize(dtype)}, product.phase);
+  graph.buffers.back().growth = graph.buffers[like].growth;
   return view;
 }
 
@@ -58,7 +61,7 @@ Operand pad(Graph &graph, Node &product, const Operand &view, const Shape &sizes
   for (size_t dim = sizes.size(); dim-- > 0;)
     amounts.append({0, sizes[dim] - view.sizes[dim]});
   Node call = callLike(product, "aten.constant_pad_nd", {operandAt(0), integers(amounts), integer(0)});
-  const Operand copy = define(graph, product, view.dtype, sizes);
+  const Operand copy = define(graph, product, view.dtype, sizes, view.buffer);
   call.operands = {view, copy};
   graph.append(std::move(call));
   markUnmeasured(product);
@@ -97,7 +100,7 @@ void align(Graph &graph, Node product, size_t index) {
     return;
   }
   Node copy = callLike(product, "aten.clone", {operandAt(0), integer(kContiguousFormat)});
-  Operand wide = define(graph, product, made->dtype, {made->sizes[0], columns});
+  Operand wide = define(graph, product, made->dtype, {made->sizes[0], columns}, made->buffer);
   const Operand result = std::exchange(product.operands[index + 2], wide);
   wide.sizes = result.sizes;
   copy.operands = {asRead(wide), result};
@@ -109,7 +112,7 @@ void align(Graph &graph, Node product, size_t index) {
 
 void alignProducts(Graph &graph) {
   for (Node &call : std::exchange(graph.nodes, {})) {
-    if (const std::optional<size_t> left = leftFactor(call))
+    if (const std::optional<size_t> left = leftFactor(graph, call))
       align(graph, std::move(call), *left);
     else
       graph.nodes.push_back(std::move(call));

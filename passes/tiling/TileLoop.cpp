@@ -227,7 +227,9 @@ Operand TileLoop::fresh(Operand like, DType dtype, const Node &origin) {
     like.strides[dim] = std::exchange(count, count * like.sizes[dim]);
   like.dtype = dtype;
   like.offset = 0;
+  const std::optional<double> growth = graph.buffers[like.buffer].growth;
   like.buffer = addTransient(graph, {count * elementSize(dtype)}, origin.phase);
+  graph.buffers[like.buffer].growth = growth;
   return like;
 }
 

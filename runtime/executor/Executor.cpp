@@ -19,6 +19,9 @@ using ir::NodeKind;
 constexpr Seconds kLaunchBound{40e-6};
 constexpr size_t kFewestToRecord = 3;
 
+/// A run can only pause between two batches.
+constexpr size_t kLongestBatch = 256;
+
 bool isCopy(const ir::Node &node) {
   return node.kind == NodeKind::Prefetch || node.kind == NodeKind::Offload;
 }
@@ -215,7 +218,7 @@ void Executor::formBatches(std::vector<Task> tasks, bool useRecordings) {
     }
     batch.tasks.push_back(std::move(task));
     batch.signals = targets.contains(node.id);
-    if (joins && batch.signals)
+    if (joins && (batch.signals || batch.tasks.size() == kLongestBatch))
       close();
   }
   noteStops(tasks.size());
@@ -240,12 +243,13 @@ void Executor::begin(Parts parts, std::vector<ir::Span> *trace, bool idle) {
   run = Run{parts, trace, idle};
 }
 
-void Executor::runTo(Stop stop, const Outside &outside) {
+void Executor::runTo(Stop stop, const Outside &outside, bool mayPause) {
   auto drain = llvm::make_scope_exit([this] {
     device.drain();
     run.reset();
   });
   store.requireSoundDisk();
+  const bool resumes = isPaused() && run->stop == stop && run->next > 0;
   run->stop = stop;
   run->promised = run->parts;
   run->outside.clear();
@@ -259,8 +263,14 @@ void Executor::runTo(Stop stop, const Outside &outside) {
     // The compute lane is behind the caller's stream, which may still be writing what is fetched.
     if (!outside.empty())
       device.wait(Lane::ToDevice, *device.record(Lane::Compute, false));
-    while (run->next < (run->failure ? batches.size() : present().batch))
-      queue(batches[run->next++]);
+    const size_t pause = !mayPause ? SIZE_MAX : resumes ? 0 : firstPause();
+    while (run->next < (run->failure ? batches.size() : present().batch)) {
+      Batch &batch = batches[run->next++];
+      queue(batch);
+      if (mayPause && batch.lane == Lane::Compute && device.isBacklogged(batch.tasks.size()) &&
+          run->next >= pause && !run->failure)
+        break;
+    }
     if (stop == Stop::End || run->failure) {
       end();
       return drain.release();

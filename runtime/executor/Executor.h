@@ -42,7 +42,12 @@ public:
   /// Queues the run's nodes up to `stop`, and puts the caller's stream behind those that use `outside`. Only
   /// `Stop::End` waits for the lanes. If a kernel rejects its input the run ends, but a deferred update is
   /// still finished before the `Failure` leaves, so the state stays whole.
-  void runTo(Stop stop, const Outside &outside = {});
+  ///
+  /// With `mayPause` it returns early rather than wait for a device that is far behind, unless the order of
+  /// random numbers or the caller's memory depends on the rest. The run is then paused until `runTo` has been
+  /// called with the same stop and has reached it. No other method may be called meanwhile.
+  void runTo(Stop stop, const Outside &outside = {}, bool mayPause = false);
+  bool isPaused() const { return run && run->next < present().batch; }
 
   /// Ends a run where it has stopped. What it has changed in the state still goes home.
   void abandon();
@@ -140,6 +145,7 @@ private:
   void deliver(const Task &offload);
   void deliverTheRest();
   void holdCallerBack();
+  size_t firstPause() const;
   void queue(Batch &batch);
   void end();
   void addPoisons(std::vector<Task> &tasks) const;

@@ -18,16 +18,26 @@ void Executor::findStops(const std::vector<Task> &tasks) {
   for (Stop stop : {Stop::AfterForward, Stop::AfterBackward, Stop::End}) {
     StopPlace &place = stops[static_cast<size_t>(stop)];
     place.node = positionOf(stop, plan);
-    std::map<ir::BufferId, std::byte *> allocated;
+    // A buffer that only waits for its Free is as good as gone.
+    std::vector<bool> usedAgain(plan.buffers.size());
+    for (size_t index = plan.nodes.size(); index-- > place.node;) {
+      const ir::Node &node = plan.nodes[index];
+      if (node.buffer >= 0)
+        usedAgain[node.buffer] = node.kind == NodeKind::Offload;
+      for (const ir::Operand &operand : node.operands)
+        if (node.lane != Lane::Host)
+          usedAgain[operand.buffer] = true;
+    }
+    std::vector<std::byte *> allocated(plan.buffers.size());
     const auto fill = [&](ir::BufferId id, size_t index) {
-      if (const auto found = allocated.find(id); found != allocated.end())
-        place.held[id] = {found->second, parts[index]};
+      if (usedAgain[id] && allocated[id])
+        place.held[id] = {allocated[id], parts[index]};
     };
-    for (size_t index = 0; index < place.node; ++index) {
+    for (size_t index = 0; stop != Stop::End && index < place.node; ++index) {
       const ir::Node &node = plan.nodes[index];
       if (node.kind == NodeKind::Alloc)
         allocated[node.buffer] = tasks[index].onDevice;
-      else if (node.kind == NodeKind::Free)
+      else if (node.kind == NodeKind::Free && usedAgain[node.buffer])
         place.held.erase(node.buffer);
       else if (node.kind == NodeKind::Prefetch)
         fill(node.buffer, index);
@@ -35,15 +45,6 @@ void Executor::findStops(const std::vector<Task> &tasks) {
         if (operand.changes() && node.lane != Lane::Host)
           fill(operand.buffer, index);
     }
-    // A buffer that only waits for its Free is as good as gone.
-    std::map<ir::BufferId, bool> usedAgain;
-    for (const ir::Node &node : llvm::drop_begin(plan.nodes, place.node)) {
-      usedAgain.try_emplace(node.buffer, node.kind == NodeKind::Offload);
-      for (const ir::Operand &operand : node.operands)
-        if (node.lane != Lane::Host)
-          usedAgain.try_emplace(operand.buffer, true);
-    }
-    std::erase_if(place.held, [&](const auto &entry) { return !usedAgain[entry.first]; });
   }
 }
 
@@ -80,6 +81,21 @@ void Executor::holdCallerBack() {
   for (const auto &[id, address] : llvm::make_filter_range(run->outside, isInput))
     if (const auto fetch = run->lastFetches.find(id); fetch != run->lastFetches.end())
       device.holdCaller(*fetch->second);
+}
+
+/// The number of batches that must have been queued before the run may pause on its way to its stop.
+size_t Executor::firstPause() const {
+  const auto mustRunNow = [this](const Task &task) {
+    return (task.node->draw >= 0 && !task.node->replays) || run->outside.contains(task.node->buffer);
+  };
+  const auto isOutput = [this](const auto &port) {
+    return plan.buffers[port.first].role == ir::Role::Output;
+  };
+  size_t count = present().batch;
+  while (!run->trace && llvm::none_of(run->outside, isOutput) && count > run->next &&
+         llvm::none_of(batches[count - 1].tasks, mustRunNow))
+    --count;
+  return count;
 }
 
 void Executor::abandon() {

@@ -93,7 +93,10 @@ def test_lora_trains_evaluates_saves_and_merges(name, folder, device, tmp_path):
         {key: value for key, value in model.state_dict().items() if "lora" in key}, strict=False
     )
     merged = model.static_module().merge_and_unload()
-    assert_close(evaluate(merged, "cpu"), evaluate(eager.cpu().merge_and_unload(), "cpu"))
+    for layer in eager.cpu().modules():
+        if isinstance(layer, bnb.nn.Linear8bitLt):  # Only its own `to` moves its state.
+            layer.to("cpu")
+    assert_close(evaluate(merged, "cpu"), evaluate(eager.merge_and_unload(), "cpu"))
 
 
 @pytest.mark.parametrize("name", ["fp4, twice", "8 bits", "int8"])
@@ -400,7 +403,8 @@ def test_torchao_quantizes_embeddings_and_activations(device):
     tokens = (DATA[0]["input_ids"],)
     model = optimize(eager, tokens, device, infer=True)
     assert_close(evaluate(model, device, tokens), evaluate(eager, device, tokens))
-    assert model.report().mode == "planned"
+    # On a GPU, torchao searches the text of its input's `repr`.
+    assert model.report().mode == ("planned" if device == "cpu" else "paged")
 
 
 def test_two_ranks_gather_the_scales(child_environment, tmp_path):

@@ -1,6 +1,7 @@
 """After a few shapes, a new one gets its plan from a template, with no backward recording and no pass."""
 
 import copy
+import json
 import random
 
 import pytest
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 import transformers
 from test_shapes import padded
 from torch import nn
-from twins import Body, assert_close, optimize, seed, train_both
+from twins import Body, adamw, assert_close, assert_same_state, call, optimize, seed, train, train_both
 
 WIDTH = 8
 
@@ -124,3 +125,38 @@ def test_decoding_runs_from_templates(device):
     model = optimize(module, None, device, infer=True)
     assert_close(model.generate(prompt, **options).logits, expected.logits)
     assert model.report().plans_from_templates >= 45
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.2])
+def test_shapes_change_within_each_update(dropout, device):
+    """The next batch is then recorded while the last one's backward pass is still being queued."""
+    module = language_model(num_hidden_layers=4, attention_dropout=dropout).train()
+    data = [padded(length) for length in (96, *random.Random(0).sample(range(20, 96), 23))]
+    eager = copy.deepcopy(module).to(device)
+    model = optimize(module, data[0], device, budget="1536KiB")
+    for each in (eager, model):
+        optimizer = adamw(each)
+        seed()
+        for step, batch in enumerate(data, 1):
+            call(each, batch, device).loss.backward()
+            if step % 4 == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+    assert_same_state(model, eager)
+    report = model.report()
+    assert report.offloaded_bytes + report.recomputed_bytes > 0 and report.plans_from_templates >= 12
+
+
+@pytest.mark.gpu
+def test_cudnn_builds_no_kernel_for_shapes_that_keep_changing():
+    seed()
+    module = Body(lambda self, x: REGULAR["attention"](self.layer(x)).float(), layer=nn.Linear(WIDTH, 64))
+    data = [(torch.randn(3, 70, WIDTH),), *sequences(24)]
+    model, eager = optimize(module, data[0], "cuda", amp="bf16"), module.cuda()
+    for batch in data:
+        with torch.autocast("cuda", torch.bfloat16):
+            assert_close(call(model, batch, "cuda"), call(eager, batch, "cuda"), tolerance=2e-2)
+    model.trace_next_step()
+    train(model, data[-1:], "cuda")
+    measured = [each for each in json.loads(model.timeline())["traceEvents"] if "attention" in each["name"]]
+    assert measured and not any("cudnn" in each["name"] for each in measured)
