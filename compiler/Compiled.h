@@ -22,6 +22,8 @@ struct Compiled {
   passes::TileCounts tiles;
 
   bool wasStored = false;
+  bool guessesBackward =
+      false; ///< Its backward pass is from a template, and has yet to be compared with a recording.
   bool isRoomy = false;        ///< The plan is for a larger step, and moves tensors that this one need not.
   bool movedResidents = false; ///< Earlier plans expect other residents, and should not be used again.
   Seconds captureTime{0}, planTime{0};

@@ -176,6 +176,7 @@ std::optional<Compiled> Compiler::fromTemplate(const frontend::Recording &record
       (!recording.backwardKey.empty() && recording.backwardKey != compiled->captured.backwardKey))
     return std::nullopt;
   noteNewShape(/*isFromTemplate=*/true);
+  compiled->guessesBackward = !forward->rest.backwardIsRegular;
   return compiled;
 }
 

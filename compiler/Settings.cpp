@@ -114,7 +114,6 @@ runtime::MemoryPool openPool(const Options &options) {
   std::optional<int64_t> hostBudget = options.hostBudget;
   if (const int local = localRanks().value_or(1); options.ranks && !hostBudget && local > 1)
     hostBudget = processMemory().count + availableHostMemory().count / local / 100 * 97;
-  runtime::MemoryPool pool(std::move(device), options.budget, hostBudget);
   std::vector<std::string> ways;
   if (options.offloadDir.empty() && !options.ranks)
     ways.emplace_back("--offload-dir lets frozen weights and optimizer state go to the disk");
@@ -122,8 +121,7 @@ runtime::MemoryPool openPool(const Options &options) {
     ways.emplace_back("--quantize makes frozen weights smaller");
   if (options.optimizerState == OptimizerState::Full && !options.infer)
     ways.emplace_back("--optimizer-state can be 8bit");
-  pool.hostAdvice = llvm::join(ways, "; ");
-  return pool;
+  return {std::move(device), options.budget, hostBudget, llvm::join(ways, "; ")};
 }
 
 void check(const Hyperparameters &values) {

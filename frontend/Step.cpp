@@ -1,5 +1,6 @@
 #include "frontend/Step.h"
 
+#include "ir/ops/OpInfo.h"
 #include "runtime/Tensors.h"
 #include "support/Failure.h"
 
@@ -104,6 +105,22 @@ bool runsUserCode(Node &node) {
   if (const auto *inPlace = dynamic_cast<const torch::autograd::CopySlices *>(&node))
     return inPlace->fn && runsUserCode(*inPlace->fn);
   return !isNamed(node, "AccumulateGrad") && !isNamed(node, "CopyBackwards");
+}
+
+bool isRegular(const Node &node) {
+  if (!isNamed(node, "8autograd9generated")) { // A leaf, a copy or user code.
+    const auto *inPlace = dynamic_cast<const torch::autograd::CopySlices *>(&node);
+    return !inPlace || (inPlace->fn && isRegular(*inPlace->fn));
+  }
+  thread_local llvm::DenseMap<const void *, bool> known;
+  const auto [entry, isNew] = known.try_emplace(&typeid(node));
+  if (isNew) {
+    const ir::OpInfo &info = ir::opInfoOfSpelling(llvm::StringRef(node.name()).rsplit("Backward").first);
+    entry->second = info.family != ir::Family::None || info.has(ir::kAffineSizes) ||
+                    info.has(ir::kMatrixUnits) || info.has(ir::kSlidesWindow) ||
+                    info.has(ir::kUpdatesStatistics) || info.has(ir::kUnmarkedView);
+  }
+  return entry->second;
 }
 
 } // namespace
@@ -244,6 +261,7 @@ BackwardPass::Structure BackwardPass::structure(const Interceptor &interceptor) 
     found.numbers.push_back(
         isLeaf ? -1 : static_cast<int64_t>(node.sequence_nr()) - interceptor.firstSequenceNumber());
     found.hasUserCode |= runsUserCode(node);
+    found.isRegular = found.isRegular && isRegular(node);
     add(node.next_edges());
   }
   return found;

@@ -59,6 +59,8 @@ public:
   struct Structure {
     std::vector<int64_t> numbers; ///< Equal for graphs with the same nodes and edges, within one process.
     bool hasUserCode = false;     ///< There is a hook, or a node that is not one of LibTorch's formulas.
+    /// No formula is known to branch on sizes, other than where they are 1 or equal. `as_strided`'s does.
+    bool isRegular = true;
   };
   Structure structure(const Interceptor &interceptor) const;
 

@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=8)
     parser.add_argument("--lengths", type=int, nargs=2, default=[64, 1024], metavar=("LEAST", "MOST"))
     parser.add_argument("--work-dir", type=Path, help="keep the traced model here for the next invocation")
-    parser.add_argument("--no-cudnn-attention", action="store_true", help="as on cards before Hopper")
+    parser.add_argument("--attention", help="as for mem-opt; cuDNN builds a kernel for each new length")
     args = parser.parse_args()
 
     torch.manual_seed(0)
@@ -35,14 +35,13 @@ def main() -> None:
         "as_they_come": [(rows[:, :length].clone(),) for rows, length in zip(tokens, lengths, strict=True)],
         "padded": [(rows.clone(),) for rows in tokens],
     }
-    if args.no_cudnn_attention:
-        os.environ["TORCH_CUDNN_SDPA_DEPRIORITIZED"] = "1"
     with tempfile.TemporaryDirectory() as scratch:
         model = runs.traced(args.workload, args.work_dir or Path(scratch))
         for kind, batches in kinds.items():
             torch.save(batches, inputs := Path(scratch) / f"{kind}.pt")
             command = [args.mem_opt, "train", f"{model}.pt", "--inputs", inputs, "--budget", args.budget]
             command += ["--steps", str(args.batches), "--lr", "1e-5", "--clip", "1", "--json"]
+            command += ["--attention", args.attention] if args.attention else []
             environment = os.environ | {"XDG_CACHE_HOME": f"{scratch}/{kind}"}
             run = json.loads(subprocess.check_output(command, env=environment))
             seconds = run["step_seconds"]

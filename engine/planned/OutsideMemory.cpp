@@ -15,7 +15,7 @@ Bytes OutsideMemory::sizeOf(const frontend::Port &output) const {
   return runtime::extent(output.view);
 }
 
-void OutsideMemory::addCaches(llvm::ArrayRef<frontend::Port> ports, CacheMemory &memory) {
+void OutsideMemory::addCaches(llvm::ArrayRef<frontend::Port> ports, runtime::CacheMemory &memory) {
   std::map<std::string, Bytes> wanted;
   for (const frontend::Port &port : ports)
     if (port.isCache)

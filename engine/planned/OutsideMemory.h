@@ -3,7 +3,6 @@
 /// host. They are made on the caller's stream, outside the budget, unless they are a cache.
 #pragma once
 
-#include "engine/planned/CacheMemory.h"
 #include "frontend/capture/Capture.h"
 #include "runtime/executor/Executor.h"
 
@@ -14,7 +13,7 @@ public:
   OutsideMemory(const ir::Graph &plan, c10::Device device) : plan(plan), device(device) {}
 
   /// Comes before `addOutput`, and finds the memory for those of `ports` that count towards the budget.
-  void addCaches(llvm::ArrayRef<frontend::Port> ports, CacheMemory &memory);
+  void addCaches(llvm::ArrayRef<frontend::Port> ports, runtime::CacheMemory &memory);
 
   /// A new tensor that the run will fill. Ports of one buffer share their memory.
   at::Tensor addOutput(const frontend::Port &port);

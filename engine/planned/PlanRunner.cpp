@@ -73,7 +73,6 @@ void PlanRunner::makeExecutor(const PlanPtr &plan) {
   if (grows) {
     const Bytes size =
         model.pool.arenaSizeFor(cache.size() == 1 ? arena : std::min(limit, arena + Bytes{arena.count / 4}));
-    caches.makeRoomFor(size);
     model.store.resizeArena(size);
   }
   model.store.arrange(planned.buffers);
@@ -139,7 +138,7 @@ void PlanRunner::runTo(Plan &plan, runtime::Stop stop, const runtime::Executor::
                        bool mayPause) {
   const runtime::FlagScope flags(plan.compiled.captured.flags);
   ranks.run([&] { plan.executor->runTo(stop, outside, mayPause); });
-  highest = std::max(highest, plan.executor->peak() + caches.onDevice());
+  highest = std::max(highest, plan.executor->peak() + model.pool.caches().onDevice());
   if (stop == runtime::Stop::End && spans)
     measuredTimeline = report::timeline(plan.compiled.planned, plan.compiled.summary.spans,
                                         *std::exchange(spans, std::nullopt));

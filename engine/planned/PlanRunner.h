@@ -4,7 +4,6 @@
 #pragma once
 
 #include "engine/Engine.h"
-#include "engine/planned/CacheMemory.h"
 #include "engine/sharded/RankSync.h"
 
 namespace memopt::engine {
@@ -16,7 +15,7 @@ class PlanRunner {
 public:
   /// All three must outlive the runner.
   PlanRunner(ModelContext &model, const compiler::PlanCache &cache, RankSync &ranks)
-      : caches(model.pool), model(model), cache(cache), ranks(ranks) {}
+      : model(model), cache(cache), ranks(ranks) {}
 
   /// Gives `plan` an executor, and the store the arena and the residents that it needs.
   void activate(const PlanPtr &plan);
@@ -51,8 +50,6 @@ public:
   void traceNextRun() { tracing = true; }
   /// The last traced run beside its prediction or, if there is none, the example's prediction.
   std::string timeline() const;
-
-  CacheMemory caches;
 
 private:
   void makeExecutor(const PlanPtr &plan);

@@ -131,7 +131,7 @@ c10::IValue PlannedEngine::launch(const PlanPtr &plan, const Inputs &inputs, run
   OutsideMemory outside(plan->compiled.planned, pool.device().where());
   runner.activate(plan);
   if (onDevice)
-    outside.addCaches(captured.outputs, runner.caches);
+    outside.addCaches(captured.outputs, pool.caches());
   c10::IValue result;
   if (auto port = captured.outputs.begin(); onDevice)
     result = runtime::mapTensors(captured.result, [&](const at::Tensor &standIn) {

@@ -125,7 +125,7 @@ void PlannedEngine::prepareBackward(ForwardPass &pass, const BackwardStart &star
     return;
   recording->findLateHooks();
   if (!ranks.any(recording->backwardHasUserCode() || !canResume(pass, start) ||
-                 run->plan->compiled.captured.backwardReadsValues))
+                 run->plan->compiled.captured.backwardReadsValues || run->plan->compiled.guessesBackward))
     return;
   StepKind kind = kindFor(Purpose::Loop);
   kind.how.seeded = start.seeded;
@@ -134,6 +134,8 @@ void PlannedEngine::prepareBackward(ForwardPass &pass, const BackwardStart &star
   // Profiling has ended the run on the ranks that needed it, and they must all repeat it or none.
   if (ranks.any(!run))
     interrupt();
+  if (canResume(pass, start))
+    run->plan->compiled.guessesBackward = false;
 }
 
 } // namespace memopt::engine

@@ -37,7 +37,7 @@ bool recordStep(StepBuilder &step, Source &source, const Stack &inputs, const St
     std::optional<BackwardPass> backward;
     if (options.train)
       backward.emplace(results, leaves, hasLoss ? std::vector<at::Tensor>{} : runtime::tensorsIn(arguments));
-    if (step.outlineForward(backward) || step.keepsInputStorages())
+    if (step.outlineForward(backward) || !captured.backwardIsRegular || step.keepsInputStorages())
       captured.forwardOutline.reset();
     hasSufficed = captured.forwardOutline && suffices && suffices(step.soFar());
     if (hasLoss && !hasSufficed) {

@@ -50,6 +50,7 @@ struct Captured {
   /// this one.
   std::shared_ptr<const ir::Outline> forwardOutline;
   size_t forwardCalls = 0, forwardConstants = 0;
+  bool backwardIsRegular = true; ///< See `BackwardPass::Structure`.
 
   // The rest is for a caller who computes the loss.
   std::vector<bool> differentiable; ///< For each tensor in `result`.

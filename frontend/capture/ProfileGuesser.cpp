@@ -1,7 +1,7 @@
 #include "frontend/capture/ProfileGuesser.h"
 
+#include "ir/Editing.h"
 #include "ir/Outline.h"
-#include "ir/ops/OpInfo.h"
 #include "runtime/BackendFlags.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -23,41 +23,43 @@ void addQuotients(ir::Outliner &out, const ir::Node &call, int64_t divisor, llvm
         out.addNumber((size + addend) / divisor);
 }
 
-/// The call's site, and what the sizes of its results can be affine functions of.
-ir::Outline outlineOfSite(const ir::Node &call, size_t place) {
+/// Empty if one is too wide to try each of its remainders.
+std::optional<std::set<int64_t>> possibleStrides(const ir::Node &call) {
+  std::set<int64_t> found;
+  for (const ir::Argument &list : call.arguments)
+    for (const ir::Argument &item : list.items)
+      if (item.kind == ir::Argument::Kind::Int && item.integer > 1)
+        found.insert(item.integer);
+  return found.empty() || *found.rbegin() <= kWidestWindow ? std::optional(found) : std::nullopt;
+}
+
+/// The call's site, and numbers that each size of its results is known to be an affine function of. Empty if
+/// that is not known: a quotient that is missing here would pass for a constant over a few samples.
+std::optional<ir::Outline> outlineOfSite(const ir::Node &call, size_t place) {
   const ir::OpInfo &info = ir::opInfo(call.op);
   ir::Outliner out;
   out.addStructure(static_cast<int64_t>(place));
   out.addText(runtime::BackendFlags::current().key());
   out.add(call);
-  if (info.family != ir::Family::None)
-    return out.finish();
-
-  // Attention pads its rows.
-  addQuotients(out, call, 8, {0, 7});
-  addQuotients(out, call, 32, {31});
-  std::vector<int64_t> given;
-  for (const ir::Argument &argument : call.arguments) {
-    for (const ir::Argument &item :
-         argument.kind == ir::Argument::Kind::List ? llvm::ArrayRef<ir::Argument>(argument.items) : argument)
-      if (item.kind == ir::Argument::Kind::Int)
-        given.push_back(item.integer);
-  }
   if (info.has(ir::kSlidesWindow)) {
-    for (int64_t stride : std::set(given.begin(), given.end())) {
-      if (stride < 2 || stride > kWidestWindow)
-        continue;
+    const std::optional<std::set<int64_t>> strides = possibleStrides(call);
+    if (!strides)
+      return std::nullopt;
+    for (int64_t stride : *strides) {
       std::vector<int64_t> addends(stride);
       std::iota(addends.begin(), addends.end(), 0);
       out.addStructure(stride);
       addQuotients(out, call, stride, addends);
     }
-  } else if (!info.has(ir::kMatrixUnits)) {
-    // An unknown operator may take the least of two numbers, so each order of them is a site of its own.
-    for (const ir::Operand &view : call.operands)
-      llvm::append_range(given, view.sizes);
-    for (int64_t number : given)
-      out.addStructure(llvm::count_if(given, [&](int64_t other) { return other < number; }));
+  } else if (llvm::StringRef(call.op).startswith("aten._scaled_dot_product")) { // It pads its rows.
+    addQuotients(out, call, 8, {7});
+    addQuotients(out, call, 32, {31});
+  } else if (call.op == "aten.arange.start_step") {
+    if (ir::integerArgument(call, 2) != 1)
+      return std::nullopt;
+  } else if (info.family == ir::Family::None && !info.has(ir::kAffineSizes) &&
+             !info.has(ir::kReadsOnlyShape)) {
+    return std::nullopt;
   }
   return out.finish();
 }
@@ -94,33 +96,35 @@ std::vector<int64_t> productsOfSizes(const Profile &profile) {
   return products;
 }
 
-bool canBeGuessed(const ir::Node &call, const Profile &profile) {
+bool canBeGuessed(const Profile &profile) {
   const auto isTensorsOrCount = [](const c10::IValue &value) {
     return value.isTensor() || value.isTensorList() || value.isInt();
   };
   const auto isPlain = [](const ProfiledResult &result) {
     return result.kind != ProfiledResult::Kind::View && result.view.sizes.size() <= kMostDimensions;
   };
-  return !ir::atenName(call).empty() && profile.hasRun && llvm::all_of(profile.returned, isTensorsOrCount) &&
+  return profile.hasRun && llvm::all_of(profile.returned, isTensorsOrCount) &&
          llvm::all_of(profile.results, isPlain);
 }
 
 } // namespace
 
 void ProfileGuesser::learn(const ir::Node &call, size_t place, const Profile &profile) {
-  const ir::Outline given = outlineOfSite(call, place);
-  if (!canBeGuessed(call, profile)) {
-    sites.erase(given.structure);
+  const std::optional<ir::Outline> given = outlineOfSite(call, place);
+  if (!given)
+    return;
+  if (!canBeGuessed(profile)) {
+    sites.erase(given->structure);
     return;
   }
   if (sites.size() == kMostSites)
     sites.clear();
   const ir::Outline sizes = outlineOfSizes(profile);
-  Site &site = sites[given.structure];
+  Site &site = sites[given->structure];
   if (site.structure != sizes.structure)
     site = {.structure = sizes.structure};
   site.last = Profile(profile);
-  site.sizes.learn(given.numbers, sizes.numbers);
+  site.sizes.learn(given->numbers, sizes.numbers);
   std::vector<int64_t> layouts;
   for (const ProfiledResult &result : llvm::make_filter_range(profile.results, isFresh)) {
     llvm::append_range(layouts, result.view.strides);
@@ -130,9 +134,9 @@ void ProfileGuesser::learn(const ir::Node &call, size_t place, const Profile &pr
 }
 
 std::optional<Profile> ProfileGuesser::guess(const ir::Node &call, size_t place) const {
-  const ir::Outline given = outlineOfSite(call, place);
-  const auto site = sites.find(given.structure);
-  const auto sizes = site == sites.end() ? std::nullopt : site->second.sizes.predict(given.numbers);
+  const std::optional<ir::Outline> given = outlineOfSite(call, place);
+  const auto site = given ? sites.find(given->structure) : sites.end();
+  const auto sizes = site == sites.end() ? std::nullopt : site->second.sizes.predict(given->numbers);
   if (!sizes)
     return std::nullopt;
   Profile profile = site->second.last;

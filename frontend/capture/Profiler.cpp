@@ -343,9 +343,15 @@ void Profiler::complete(ir::Graph &graph) {
     llvm::SmallVector<ir::Operand, 2> rest(made, call.operands.end());
     call.operands.erase(made, call.operands.end());
     const Profile &found = profileAt(graph, call, signatureOf(graph, call, flags), place);
-    for (ir::Operand &view : rest)
-      if (view.result >= 0)
-        view.request = found.results.at(view.result).view.request;
+    for (ir::Operand &view : rest) {
+      if (view.result < 0)
+        continue;
+      const ir::Operand &made = found.results.at(view.result).view;
+      if (made.sizes != view.sizes)
+        throw Failure(call.op + " returns another shape than was predicted",
+                      "this is a fault in mem-opt; please report it");
+      view.request = made.request;
+    }
     llvm::append_range(call.operands, rest);
     if (found.workspace > Bytes{} && (rest.empty() || rest.back().access != ir::Access::Workspace))
       ir::addWorkspace(graph, call, found.workspace);

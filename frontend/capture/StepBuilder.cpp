@@ -187,6 +187,7 @@ bool StepBuilder::outlineForward(const std::optional<BackwardPass> &backward) {
   out.addStructure(autograd.numbers);
   out.addStructure(autograd.hasUserCode);
   captured.forwardOutline = std::make_shared<ir::Outline>(out.finish());
+  captured.backwardIsRegular = autograd.isRegular;
   captured.forwardCalls = recorder.graph.nodes.size();
   captured.forwardConstants = recorder.constants.size();
   return autograd.hasUserCode;

@@ -38,14 +38,20 @@ std::vector<std::pair<llvm::StringRef, OpInfo>> rows() {
       {"_to_copy", {.family = Pointwise, .traits = kMovesValues | kCopies | kCheap}},
       {"cat", {.family = Along, .argument = 1, .traits = kMovesValues | kCheap}},
       {"slice_backward", {.family = SliceBackward, .traits = kCopies}},
-      {"scalar_tensor tril triu", {.traits = kMovesValues}},
+      {"scalar_tensor tril triu", {.traits = kMovesValues | kAffineSizes}},
+      {"arange constant_pad_nd flip roll select_backward reflection_pad1d reflection_pad2d replication_pad1d "
+       "replication_pad2d native_dropout native_dropout_backward bernoulli normal uniform rand randn "
+       "bitwise_xor isinf "
+       "log_sigmoid_backward hardswish hardswish_backward hardsigmoid hardsigmoid_backward",
+       {.traits = kAffineSizes}},
+      {"arange.start_step arange.start_out", {}},
       {"full ones zeros", {.family = Factory, .argument = 0, .traits = kMovesValues}},
       {"full_like ones_like zeros_like", {.family = Pointwise, .traits = kMovesValues | kReadsOnlyShape}},
       {"rand_like randint_like randn_like", {.traits = kReadsOnlyShape}},
       {"new_full new_ones new_zeros",
        {.family = Factory, .argument = 1, .traits = kReadsOnlyShape | kTakesSizes}},
       {"empty", {.family = Factory, .argument = 0, .traits = kUninitialized}},
-      {"empty_permuted empty_strided", {.traits = kUninitialized}},
+      {"empty_permuted empty_strided", {.traits = kUninitialized | kAffineSizes}},
       {"empty_like", {.family = Pointwise, .traits = kUninitialized | kReadsOnlyShape}},
       {"new_empty",
        {.family = Factory, .argument = 1, .traits = kUninitialized | kReadsOnlyShape | kTakesSizes}},
@@ -53,6 +59,9 @@ std::vector<std::pair<llvm::StringRef, OpInfo>> rows() {
 
       // Views and storages.
       {"_unsafe_view _has_compatible_shallow_copy_type", {.traits = kUnmarkedView}},
+      {"alias expand permute _reshape_alias select slice split split_with_sizes squeeze stack t transpose "
+       "unbind unsqueeze view",
+       {.traits = kAffineSizes}},
       {"resize resize_as set", {.traits = kResizes}},
       {"as_strided", {.traits = kRestrides}},
       {"as_strided_copy as_strided_scatter", {.traits = kRestrides | kReadsStorage}},
@@ -63,8 +72,16 @@ std::vector<std::pair<llvm::StringRef, OpInfo>> rows() {
       {"amax amin argmax argmin logsumexp max min", {.family = Reduction}},
       {"_softmax _log_softmax _safe_softmax cumsum", {.family = Along, .argument = 1}},
       {"_softmax_backward_data _log_softmax_backward_data", {.family = Along, .argument = 2}},
-      {"native_layer_norm", {.traits = kCheap}},
-      {"batch_norm native_batch_norm cudnn_batch_norm miopen_batch_norm _batch_norm_impl_index "
+      {"native_layer_norm", {.traits = kCheap | kAffineSizes}},
+      {"nll_loss nll_loss2d all any var var_mean std prod native_layer_norm_backward native_group_norm "
+       "native_group_norm_backward "
+       "_fused_rms_norm _fused_rms_norm_backward native_batch_norm_backward _adaptive_avg_pool2d "
+       "_adaptive_avg_pool2d_backward "
+       "avg_pool2d_backward max_pool2d_with_indices_backward upsample_nearest2d upsample_nearest2d_backward "
+       "upsample_bilinear2d upsample_bilinear2d_backward sort topk",
+       {.traits = kAffineSizes}},
+      {"native_batch_norm", {.traits = kUpdatesStatistics | kAffineSizes}},
+      {"batch_norm cudnn_batch_norm miopen_batch_norm _batch_norm_impl_index "
        "_batch_norm_with_update _native_batch_norm_legit batch_norm_update_stats batch_norm_gather_stats "
        "batch_norm_gather_stats_with_counts",
        {.traits = kUpdatesStatistics}},
@@ -84,7 +101,7 @@ std::vector<std::pair<llvm::StringRef, OpInfo>> rows() {
       {"mm addmm bmm", {.family = Product, .traits = kMatrixUnits | kAcceptsTrial}},
       {"addbmm baddbmm _addmm_activation _int_mm _scaled_mm _scaled_mm_v2 _weight_int4pack_mm "
        "_weight_int8pack_mm convolution_backward cudnn_convolution_transpose",
-       {.traits = kMatrixUnits | kAcceptsTrial}},
+       {.traits = kMatrixUnits | kAcceptsTrial | kAffineSizes}},
       {"convolution _convolution cudnn_convolution",
        {.traits = kMatrixUnits | kAcceptsTrial | kSlidesWindow}},
       {"avg_pool2d avg_pool3d im2col max_pool2d_with_indices max_pool3d_with_indices",
@@ -106,13 +123,14 @@ std::vector<std::pair<llvm::StringRef, OpInfo>> rows() {
 
       // Indexing.
       {"gather scatter scatter_add", {.family = Indexed, .argument = 1, .trial = Trial::AlongDimension}},
-      {"index_add index_copy index_select scatter_reduce", {.trial = Trial::AlongDimension}},
-      {"index", {.trial = Trial::IndexList, .dependence = ValueDependence::Shape}},
-      {"index_put _index_put_impl _unsafe_index_put", {.trial = Trial::IndexList}},
+      {"index_add index_copy index_select scatter_reduce",
+       {.traits = kAffineSizes, .trial = Trial::AlongDimension}},
+      {"index", {.traits = kAffineSizes, .trial = Trial::IndexList, .dependence = ValueDependence::Shape}},
+      {"index_put _index_put_impl _unsafe_index_put", {.traits = kAffineSizes, .trial = Trial::IndexList}},
       {"masked_scatter masked_scatter_backward", {.trial = Trial::EmptyMask}},
       {"repeat_interleave.Tensor", {.trial = Trial::Repeats}},
-      {"embedding", {.trial = Trial::Rows}},
-      {"embedding_dense_backward", {.trial = Trial::CountedRows}},
+      {"embedding", {.traits = kAffineSizes, .trial = Trial::Rows}},
+      {"embedding_dense_backward", {.traits = kAffineSizes, .trial = Trial::CountedRows}},
       {"embedding_renorm", {.traits = kAcceptsTrial | kWritesUsedRows, .workspace = Growth::Indices}},
       {"_embedding_bag _embedding_bag_forward_only", {.workspace = Growth::Indices}},
       {"_embedding_bag_backward _embedding_bag_dense_backward _embedding_bag_per_sample_weights_backward",
@@ -152,6 +170,17 @@ const OpInfo &opInfo(llvm::StringRef op) {
     if (const auto found = table.find(name); found != table.end())
       return found->second;
   return unknown;
+}
+
+const OpInfo &opInfoOfSpelling(llvm::StringRef spelling) {
+  for (const auto &row : rows())
+    for (llvm::StringRef name : llvm::split(row.first, ' ')) {
+      std::string letters = name.str();
+      std::erase(letters, '_');
+      if (spelling.equals_insensitive(letters))
+        return opInfo("aten." + name.str());
+    }
+  return opInfo("");
 }
 
 llvm::StringRef atenName(const Node &call) {

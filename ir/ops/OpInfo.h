@@ -44,6 +44,10 @@ enum Trait : uint32_t {
   kAcceptsTrial = 1 << 16,     ///< It accepts the profiler's integers, so a failure is the model's fault.
   kWritesUsedRows = 1 << 17,   ///< It changes the rows of a weight that the batch looks up.
   kSlidesWindow = 1 << 18, ///< Its result's sizes are its operand's, divided by a stride among its arguments.
+  /// Its results' sizes are sums of its operands' sizes and its arguments, as in every `Family`. They are
+  /// then predicted for a new shape, and the kernel need not run. Its backward formula has no thresholds
+  /// either.
+  kAffineSizes = 1 << 19,
 };
 
 /// What the profiler must put in a call's integer and boolean operands. By default: zeros, and full masks.
@@ -85,6 +89,9 @@ struct OpInfo {
 
 /// `op` is the IR's name, as "aten.add_.Tensor", or a schema's, as "aten::add_".
 const OpInfo &opInfo(llvm::StringRef op);
+
+/// For a name in any case and without underscores, as autograd's nodes have it: "NativeLayerNorm".
+const OpInfo &opInfoOfSpelling(llvm::StringRef spelling);
 
 /// "add" for "aten.add.Tensor" and for "aten.add_.Tensor". Empty for a call that is not ATen's.
 llvm::StringRef atenName(const Node &call);

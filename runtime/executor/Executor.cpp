@@ -364,6 +364,8 @@ void Executor::runCopy(const Task &task) {
                 buffer.size);
     if (buffer.role == ir::Role::Input && run->stop != Stop::End)
       run->lastFetches[node.buffer] = device.record(node.lane, false);
+    if (fromOutside && run->stop != Stop::End)
+      run->outsideFetches.push_back(device.record(node.lane, false));
     return;
   }
   if (replaced && buffer.role == ir::Role::Output)

@@ -130,6 +130,7 @@ private:
     std::unordered_map<ir::BufferId, std::unique_ptr<Event>> lastFetches; ///< Of inputs, before a stop.
     std::unordered_map<ir::BufferId, std::byte *> outside;                ///< Until the next stop.
     std::set<ir::BufferId> delivered;                                     ///< Outputs that have gone outside.
+    std::vector<std::unique_ptr<Event>> outsideFetches;                   ///< Since the last stop.
     bool hasDelivered = false;                                            ///< Since the last stop.
     std::unique_ptr<Event> origin;
     std::vector<Timed> timed;

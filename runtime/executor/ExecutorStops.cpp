@@ -74,13 +74,10 @@ void Executor::deliverTheRest() {
 /// The caller's stream waits only for what uses the caller's memory. So after backward it can go on to the
 /// next batch.
 void Executor::holdCallerBack() {
-  const auto isInput = [this](const auto &port) { return plan.buffers[port.first].role == ir::Role::Input; };
-  const bool delivers = std::exchange(run->hasDelivered, false);
-  if (delivers || store.ranks())
+  if (std::exchange(run->hasDelivered, false) || store.ranks())
     device.holdCaller(*device.record(Lane::Compute, false));
-  for (const auto &[id, address] : llvm::make_filter_range(run->outside, isInput))
-    if (const auto fetch = run->lastFetches.find(id); fetch != run->lastFetches.end())
-      device.holdCaller(*fetch->second);
+  for (const std::unique_ptr<Event> &fetch : std::exchange(run->outsideFetches, {}))
+    device.holdCaller(*fetch);
 }
 
 /// The number of batches that must have been queued before the run may pause on its way to its stop.

@@ -24,15 +24,16 @@ Bytes largestArena(const Device &device) {
 }
 
 MemoryPool::MemoryPool(std::unique_ptr<Device> device, std::optional<int64_t> budget,
-                       std::optional<int64_t> hostBudget)
+                       std::optional<int64_t> hostBudget, std::string hostAdvice)
     : backend(std::move(device)), deviceBudget(budget ? Bytes{*budget} : defaultBudget(*backend)),
       limit(std::min(deviceBudget,
                      backend->where().is_cpu() ? backend->totalMemory() : largestArena(*backend))),
-      hostBudget(hostBudget) {}
+      hostBudget(hostBudget), hostAdvice(std::move(hostAdvice)) {}
 
 void MemoryPool::replaceArena(Bytes size) {
   arenaMemory.reset();
   arenaBytes = {};
+  cacheMemory.makeRoomFor(size);
   arenaMemory = backend->allocateArena(std::max(size, kAlignment));
   arenaBytes = size;
 }

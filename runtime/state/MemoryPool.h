@@ -2,7 +2,7 @@
 /// The memory that a model may use: a device, the arena on it, and the budgets of both device and host.
 #pragma once
 
-#include "runtime/device/Device.h"
+#include "runtime/state/CacheMemory.h"
 
 #include <map>
 #include <optional>
@@ -14,10 +14,15 @@ Bytes largestArena(const Device &device);
 
 class MemoryPool {
 public:
-  /// Each budget is by default nearly all that is free.
-  MemoryPool(std::unique_ptr<Device> device, std::optional<int64_t> budget,
-             std::optional<int64_t> hostBudget);
+  /// Each budget is by default nearly all that is free. `hostAdvice` says what else would help a host that is
+  /// too small.
+  MemoryPool(std::unique_ptr<Device> device, std::optional<int64_t> budget, std::optional<int64_t> hostBudget,
+             std::string hostAdvice = {});
 
+  MemoryPool(const MemoryPool &) = delete;
+  MemoryPool &operator=(const MemoryPool &) = delete;
+
+  CacheMemory &caches() { return cacheMemory; }
   Device &device() const { return *backend; }
   Bytes budget() const { return deviceBudget; }
   /// The budget, or less if the device does not have that much.
@@ -45,7 +50,6 @@ public:
   /// Throws a `Failure` that says which limit of the host to raise.
   [[noreturn]] void refuseHost(Bytes shortfall) const;
 
-  std::string hostAdvice; ///< What else would help, if anything.
   /// The operators that have wanted more workspace than a plan gave them, each with the most that it wanted.
   std::map<std::string, Bytes> unevenWorkspaces;
 
@@ -53,9 +57,11 @@ private:
   std::unique_ptr<Device> backend;
   Bytes deviceBudget, limit;
   std::optional<int64_t> hostBudget;
+  std::string hostAdvice;
   std::optional<Bytes> room;
   Memory arenaMemory, spill;
   Bytes arenaBytes, spillBytes;
+  CacheMemory cacheMemory{*this};
 };
 
 } // namespace memopt::runtime

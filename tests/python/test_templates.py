@@ -91,6 +91,34 @@ def test_no_formula_is_trusted_beyond_what_its_samples_show(name, static, device
     train_both(after_layer(IRREGULAR[name]), data, device, static=static)
 
 
+# A quotient or a comparison, in one of the passes, that stays the same over several lengths in a row.
+STEPWISE = {
+    "count": lambda h: h / len(torch.arange(0, h.shape[1], 8, device=h.device)),
+    "indices": lambda h: h[:, torch.arange(0, h.shape[1], 8, device=h.device)],
+    "wide stride": lambda h: F.conv1d(h.mT, h.new_ones(4, WIDTH, 3), stride=80),
+    "wide pooling": lambda h: F.avg_pool1d(h.mT, 80),
+    "stride": lambda h: F.conv1d(h.mT, h.new_ones(4, WIDTH, 3), stride=50),
+    "shrinking": lambda h: F.interpolate(h.mT, scale_factor=0.02),
+    "slice": lambda h: h[:, ::50].sin(),
+    "unfolded copy": lambda h: torch.unfold_copy(h, 1, 4, 32),
+    "overlap": lambda h: h.as_strided((4, 100), (h.shape[1], 1)).sin(),
+    "trace": lambda h: h[0].repeat(1, 15).trace(),
+}
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("name", STEPWISE)
+def test_what_changes_in_steps_is_not_taken_for_a_constant(name, static, device):
+    data = [(torch.randn(3, length, WIDTH),) for length in (200, 112, 111, 110, 109, 108, 107, 106, 170, 90)]
+    train_both(after_layer(STEPWISE[name]), data, device, static=static)
+
+
+def test_a_recurrent_layer_pads_its_workspace(device):
+    seed()
+    module = Body(lambda self, x: self.lstm(x)[0], lstm=nn.LSTM(WIDTH, 16, batch_first=True))
+    train_both(module, [(torch.randn(rows, 5, WIDTH),) for rows in (72, *range(12, 32, 2))], device)
+
+
 def test_two_dimensions_may_vary(device):
     data = [(torch.randn(6, 70, WIDTH),), *sequences(30, rows=range(1, 7))]
     model, _ = train_both(after_layer(REGULAR["attention"]), data, device)
@@ -111,7 +139,7 @@ def language_model(**sizes):
 
 def test_a_loss_that_is_tiled_by_tokens(device):
     module = language_model(vocab_size=8192).train()
-    data = [padded(length) for length in (200, *random.Random(0).sample(range(140, 200), 24))]
+    data = [padded(length) for length in (200, *random.Random(0).sample(range(140, 200), 32))]
     model, _ = train_both(module, data, device, budget="12MiB")
     assert model.ir().count("aten.nll_loss_forward") > 2
     assert model.report().plans_from_templates >= 12

@@ -4,19 +4,21 @@
 /// tensors of the device, and stay valid without the model.
 #pragma once
 
-#include "runtime/state/MemoryPool.h"
+#include "runtime/device/Device.h"
 
 #include <c10/core/Storage.h>
 #include <llvm/ADT/ArrayRef.h>
 
 #include <list>
 
-namespace memopt::engine {
+namespace memopt::runtime {
+
+class MemoryPool;
 
 /// The lanes must be idle whenever a method is called.
 class CacheMemory {
 public:
-  explicit CacheMemory(runtime::MemoryPool &pool) : pool(pool) {}
+  explicit CacheMemory(MemoryPool &pool) : pool(pool) {}
 
   /// For the results of one call.
   std::vector<c10::Storage> take(llvm::ArrayRef<Bytes> sizes);
@@ -30,7 +32,7 @@ private:
   struct Block {
     bool isIdle() const { return memory.use_count() == 1; }
 
-    runtime::Memory memory;
+    Memory memory;
     Bytes size;
     bool onDevice;
     std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> storages;
@@ -38,8 +40,8 @@ private:
 
   void awaitCaller() const;
 
-  runtime::MemoryPool &pool;
+  MemoryPool &pool;
   std::list<Block> blocks;
 };
 
-} // namespace memopt::engine
+} // namespace memopt::runtime

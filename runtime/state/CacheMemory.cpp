@@ -1,18 +1,25 @@
-#include "engine/planned/CacheMemory.h"
+#include "runtime/state/CacheMemory.h"
+
+#include "runtime/state/MemoryPool.h"
 
 #include "support/Ranges.h"
 
 #include <llvm/ADT/STLExtras.h>
 
-namespace memopt::engine {
+namespace memopt::runtime {
 namespace {
 
 /// A cache grows with each token, so a block is this many parts larger than it has to be.
 constexpr int64_t kPartsPerSpare = 4;
 
-c10::DataPtr pointerInto(const runtime::Memory &block, int64_t offset, c10::Device device) {
-  return {block.get() + offset, new runtime::Memory(block),
-          [](void *owner) { delete static_cast<runtime::Memory *>(owner); }, device};
+/// Small pinned blocks share their count with their slab.
+Memory countedAlone(const Memory &block) {
+  return {block.get(), [block](std::byte *) {}};
+}
+
+c10::DataPtr pointerInto(const Memory &block, int64_t offset, c10::Device device) {
+  return {block.get() + offset, new Memory(block), [](void *owner) { delete static_cast<Memory *>(owner); },
+          device};
 }
 
 } // namespace
@@ -39,12 +46,12 @@ std::vector<c10::Storage> CacheMemory::take(llvm::ArrayRef<Bytes> sizes) {
   }
   if (sizes.empty())
     return {};
-  runtime::Device &device = pool.device();
+  Device &device = pool.device();
   if (block == blocks.end()) {
     const Bytes size = aligned(total + Bytes{total.count / kPartsPerSpare + 1});
     const bool fits = pool.arenaSize() + onDevice() + size <= pool.arenaLimit();
-    block =
-        blocks.insert(block, {fits ? device.allocateArena(size) : device.allocatePinned(size), size, fits});
+    block = blocks.insert(
+        block, {countedAlone(fits ? device.allocateArena(size) : device.allocatePinned(size)), size, fits});
   }
   block->storages.clear();
   std::vector<c10::Storage> storages;
@@ -63,12 +70,12 @@ void CacheMemory::makeRoomFor(Bytes arena) {
     return;
   awaitCaller();
   blocks.remove_if(std::mem_fn(&Block::isIdle));
-  runtime::Device &device = pool.device();
+  Device &device = pool.device();
   for (Block &block : blocks) {
     if (!block.onDevice || arena + onDevice() <= pool.arenaLimit())
       continue;
-    const runtime::Memory onHost = device.allocatePinned(block.size);
-    device.copy(Lane::Compute, runtime::Direction::ToHost, onHost.get(), block.memory.get(), block.size);
+    const Memory onHost = countedAlone(device.allocatePinned(block.size));
+    device.copy(Lane::Compute, Direction::ToHost, onHost.get(), block.memory.get(), block.size);
     device.synchronize();
     for (const auto &weak : block.storages)
       if (const auto storage = weak.lock())
@@ -79,4 +86,4 @@ void CacheMemory::makeRoomFor(Bytes arena) {
   }
 }
 
-} // namespace memopt::engine
+} // namespace memopt::runtime
