@@ -25,6 +25,10 @@ using Clock = std::chrono::steady_clock;
 /// One part in this many of the host's room is kept for activations, even if state must then go to the disk.
 constexpr int64_t kRoomPerOffloads = 4;
 
+Bytes endOf(const std::vector<ir::Buffer> &residents) {
+  return largestOf(residents, [](const ir::Buffer &each) { return *each.resident + aligned(each.size); });
+}
+
 } // namespace
 
 Compiler::Compiler(std::unique_ptr<frontend::Source> source, const Options &options, runtime::Store &store)
@@ -50,7 +54,7 @@ Compiler::Compiler(std::unique_ptr<frontend::Source> source, const Options &opti
   profiler.emplace(device, machine).beforeRun = [this](const ir::Node &call) {
     progress.note("measuring " + call.op + (call.module.empty() ? "" : " in " + call.module));
   };
-  profiler->largestUsable = std::max(planningBudget, limit);
+  profiler->largestUsable = wholeRoom();
   runtime::settleAttentionOrder(device.where());
   restart(state);
 }
@@ -102,6 +106,7 @@ Compiled Compiler::compile(const Inputs &inputs, const StepKind &kind, const std
   const std::shared_ptr<void> preparing = progress.begin();
   afresh |= ladder.empty();
   store.dropUnusedConstants();
+  profiler->largestUsable = roomBesideResidents();
   if (kind.ownResidents)
     ladder.dropPlans();
   std::optional<Compiled> compiled;
@@ -136,7 +141,7 @@ Compiled Compiler::compile(const Inputs &inputs, const StepKind &kind, const std
     if (!afresh)
       profiler->complete(captured.graph);
     try {
-      compiled = solveMovingToDisk({std::move(captured), 1, kind});
+      compiled = solveMovingToDisk({std::move(captured), 1, kind, profiler->largestUsable});
     } catch (const TooLarge &large) {
       refuseBudget(recording ? large.footprint : footprintOfAllUses(inputs, kind, large.footprint));
     }
@@ -222,6 +227,13 @@ Compiled Compiler::solve(Rung rung) {
       compiled = search.fastest(candidatesFor(rung, rewriter, &rewriter.smallest()));
     }
   }
+  // A plan that makes room for a call that had none needs to know its workspace.
+  if (rung.largestTried < wholeRoom() &&
+      frontend::hasOversizedCall(compiled.captured.graph, rung.largestTried)) {
+    rung.largestTried = profiler->largestUsable = wholeRoom();
+    profiler->complete(rung.captured.graph);
+    return solve(std::move(rung));
+  }
   compiled.planTime = Clock::now() - start;
   compiled.movedResidents = rung.kind.ownResidents;
   if (compiled.movedResidents)
@@ -266,6 +278,7 @@ void Compiler::record(const std::function<void()> &freeArena, llvm::function_ref
   const auto forget = llvm::make_scope_exit([this] { profiler->findScratch = nullptr; });
   profiler->timing = frontend::Timing::None;
   profiler->guesses = true;
+  profiler->largestUsable = roomBesideResidents();
   const std::shared_ptr<void> preparing = progress.begin();
   profiler->findScratch = [&] {
     freeArena();
@@ -292,10 +305,16 @@ void Compiler::recordBackward(frontend::Recording &recording, const StepKind &ki
   record(freeArena, [&] { recording.recordBackward(kind.how); });
 }
 
+/// The largest tensor that a plan can hold if the arena and its residents stay. It may lie in one of them.
+Bytes Compiler::roomBesideResidents() const {
+  const std::vector<ir::Buffer> residents = store.residents();
+  if (residents.empty())
+    return wholeRoom();
+  return std::max(pool.arenaSize() - endOf(residents), largestOf(residents, &ir::Buffer::size));
+}
+
 void Compiler::lendScratch() {
-  Bytes held;
-  for (const ir::Buffer &resident : store.residents())
-    held = std::max(held, *resident.resident + aligned(resident.size));
+  const Bytes held = endOf(store.residents());
   profiler->setScratch(pool.arena() + held.count, pool.arenaSize() - held);
 }
 

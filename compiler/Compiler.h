@@ -86,6 +86,8 @@ private:
   };
 
   frontend::Captured capture(const Inputs &inputs, frontend::StepOptions how);
+  Bytes wholeRoom() const { return std::max(planningBudget, pool.arenaLimit()); }
+  Bytes roomBesideResidents() const;
   void lendScratch();
   void record(const std::function<void()> &freeArena, llvm::function_ref<void()> work);
   bool keepInFp32(const frontend::WeightUses &uses);

@@ -18,6 +18,7 @@ struct Rung {
       captured;        ///< Before any pass. Its buffers' nominal sizes are those that it has room for.
   double headroom = 1; ///< See `Rewriter::Context`.
   StepKind kind;
+  Bytes largestTried;             ///< Calls of `captured` with a larger tensor may not have been run.
   std::optional<Compiled> solved; ///< Empty if the residents have moved since.
   /// Plans for shorter batches, by the `batchBytes` of their logical graphs. Empty where the search failed.
   std::map<Bytes, std::optional<Compiled>> shorter;

@@ -102,7 +102,7 @@ std::optional<Compiled> Compiler::fit(const frontend::Captured &captured, const 
   Lowered step{withoutGraph(own), match.rung.solved->tiles};
   Rewriter rewriter = rewriterFor(std::move(own), kind);
   std::optional<ir::Graph> logical = rewriter.lower(step.tiles);
-  if (!logical)
+  if (!logical || frontend::hasOversizedCall(*logical, profiler->largestUsable))
     return std::nullopt;
   step.captured.graph = std::move(*logical);
   for (ir::Buffer &buffer : step.captured.graph.buffers)
@@ -202,7 +202,7 @@ std::optional<Compiled> Compiler::extendLadder(const frontend::Captured &capture
     return std::nullopt;
   const Ladder::Match &top = matches.back();
   const auto isSuitable = [&](const Ladder::Match &match) { return match.rung.serves(kind); };
-  Rung rung{top.rung.captured, top.rung.headroom, kind};
+  Rung rung{top.rung.captured, top.rung.headroom, kind, top.rung.largestTried};
   profiler->timing = frontend::Timing::Rough;
   bool mayMove = false;
   if (!top.isWithin || isSuitable(top)) {
@@ -211,7 +211,7 @@ std::optional<Compiled> Compiler::extendLadder(const frontend::Captured &capture
     const double roomy = static_cast<double>(planningBudget.count) / kSmallShare /
                          static_cast<double>(std::max(passes::batchBytes(captured.graph), Bytes{1}).count);
     const double headroom = kind.how.train ? kHeadroom : std::clamp(roomy, kHeadroom, kMostHeadroom);
-    rung = {captured, headroom, kind};
+    rung = {captured, headroom, kind, profiler->largestUsable};
     passes::expectGrowth(rung.captured.graph, top.rung.captured.graph, top.buffers, headroom);
     profiler->complete(rung.captured.graph);
     // What stays resident must leave room for the largest batch, so that batch chooses it. But residents move
@@ -233,7 +233,10 @@ std::optional<Compiled> Compiler::extendLadder(const frontend::Captured &capture
   } catch (const Failure &) { // Such as too little host memory. The step alone may still fit.
     return std::nullopt;
   }
-  std::optional<Compiled> fitted = fitIntoLadder(captured, kind);
+  frontend::Captured whole = captured; // The solver may have found room for calls that had none.
+  profiler->timing = frontend::Timing::None;
+  profiler->complete(whole.graph);
+  std::optional<Compiled> fitted = fitIntoLadder(whole, kind);
   if (fitted) {
     fitted->movedResidents = solved.movedResidents;
     fitted->planTime = solved.planTime;

@@ -66,11 +66,23 @@ bool isSameResult(const ProfiledResult &a, const ProfiledResult &b) {
   return a.kind == b.kind && a.view == b.view && a.size == b.size;
 }
 
+bool hasOversizedOperand(const ir::Node &call, Bytes room) {
+  return llvm::any_of(call.operands, [&](const ir::Operand &view) {
+    return isOversized(runtime::extent(view) - Bytes{view.offset * ir::elementSize(view.dtype)}, room);
+  });
+}
+
 [[noreturn]] void refuse(const ir::Node &call, const std::string &what) {
   throw NotPlannable(call.op + " " + what, "use another operator");
 }
 
 } // namespace
+
+bool hasOversizedCall(const ir::Graph &graph, Bytes room) {
+  return llvm::any_of(graph.nodes, [&](const ir::Node &call) {
+    return !ir::isBuiltin(call) && hasOversizedOperand(call, room);
+  });
+}
 
 /// Serves a kernel's allocations from the scratch range, then from the host, and logs them. Host memory is
 /// slow, so where values do not matter, large tensors that do not fit side by side overlap instead.
@@ -363,10 +375,7 @@ void Profiler::complete(ir::Graph &graph) {
 /// No plan can hold such a call, so only its tiles will run, and those are profiled.
 std::optional<Profile> Profiler::predictOversized(const ir::Node &call) const {
   std::optional<Profile> profile = isOversized(boundOnTensors(call)) ? profileOnMeta(call) : std::nullopt;
-  const auto isOversizedView = [this](const ir::Operand &view) {
-    return isOversized(runtime::extent(view) - Bytes{view.offset * ir::elementSize(view.dtype)});
-  };
-  if (!profile || (llvm::none_of(call.operands, isOversizedView) &&
+  if (!profile || (!hasOversizedOperand(call, largestUsable) &&
                    llvm::none_of(profile->results,
                                  [&](const ProfiledResult &result) { return isOversized(result.size); })))
     return std::nullopt;
@@ -402,7 +411,7 @@ Profile Profiler::run(const ir::Graph &graph, const ir::Node &call, const std::s
     callOn(stack);
   };
   const std::map<size_t, uint64_t> hashes = observer.hashReadBuffers(call);
-  const at::Tensor stateBefore = runtime::randomState(where());
+  runtime::setRandomState(where(), generatorState); // Filling the operands has drawn from it.
   // A library's first call may try several algorithms, and loads its kernels.
   const size_t operandRequests = observer.requests.size();
   const bool warmsUp = timing != Timing::None || at::globalContext().benchmarkCuDNN();
@@ -412,7 +421,7 @@ Profile Profiler::run(const ir::Graph &graph, const ir::Node &call, const std::s
   if (std::any_of(observer.requests.begin() + static_cast<std::ptrdiff_t>(operandRequests),
                   observer.requests.end(), [](const Observer::Request &request) { return request.live; }))
     refuse(call, "keeps memory between calls");
-  profile.draws = !runtime::randomState(where()).equal(stateBefore);
+  profile.draws = !runtime::randomState(where()).equal(generatorState);
   for (const auto &[operand, hash] : observer.hashReadBuffers(call))
     if (const auto before = hashes.find(operand); before != hashes.end() && before->second != hash)
       profile.undeclaredWrites.push_back(operand);

@@ -19,6 +19,10 @@ enum class Timing : uint8_t {
   InStep, ///< As many runs as it takes to get the time that the call has in a real step.
 };
 
+/// Whether a tensor is larger than a plan has `room` for, and too large to be worth a run on the host.
+inline bool isOversized(Bytes size, Bytes room) { return size > std::max(room, Bytes{mib(256)}); }
+bool hasOversizedCall(const ir::Graph &graph, Bytes room);
+
 /// Uses no device memory beyond its scratch range. A call that needs more runs on host memory that the device
 /// can address, which gives its shapes and workspace exactly; its time is then estimated from its traffic.
 /// A call that can be tiled is not run if one of its tensors is oversized. Leaves the random generator as it
@@ -44,8 +48,7 @@ public:
 
   c10::Device where() const { return device.where(); }
 
-  /// Whether a tensor is larger than any plan can hold, and too large to be worth a run on the host.
-  bool isOversized(Bytes size) const { return size > std::max(largestUsable, Bytes{mib(256)}); }
+  bool isOversized(Bytes size) const { return frontend::isOversized(size, largestUsable); }
 
   Timing timing = Timing::InStep;
   bool guesses = false; ///< Recorders go by `expect`, and their graphs need `complete`.

@@ -93,16 +93,21 @@ def test_decoding_a_weight_does_not_cut_the_loop_over_tiles(device):
     )
 
 
-def test_logits_that_exceed_the_budget_never_exist_even_while_planning(device):
-    def reading(field):
-        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+def reading(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
+
+def forget_peak():
+    Path("/proc/self/clear_refs").write_text("5")
+    return reading("VmRSS")
+
+
+def test_logits_that_exceed_the_budget_never_exist_even_while_planning(device):
     seed()
     module = Body(lambda m, x, y: F.cross_entropy(m.head(x), y), head=nn.Linear(8, 8192))
     x, y = torch.randn(12288, 8), torch.randint(8192, (12288,))  # The logits take 384 MiB.
     optimize(module, (x[:8], y[:8]), device)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = reading("VmRSS")
+    before = forget_peak()
     model = optimize(module, (x, y), device, budget="64MiB", recompute="always")
     assert reading("VmHWM") - before < 300 * MIB
     loss = call(model, (x, y), device)
@@ -110,6 +115,45 @@ def test_logits_that_exceed_the_budget_never_exist_even_while_planning(device):
     parts = [module(*part) / 16 for part in zip(x.chunk(16), y.chunk(16), strict=True)]
     sum(parts).backward()
     assert_close((loss, model.head.weight.grad.clone()), (sum(parts), module.head.weight.grad), 1e-5)
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_logits_that_only_the_residents_crowd_out_take_no_host_memory(device, static):
+    """The state takes 384 MiB of the budget, and the logits 31 MiB for 1,000 rows."""
+    seed()
+    module = Body(
+        lambda m, x, y: F.cross_entropy(m.head(m.table(x)), y),
+        table=nn.Embedding(2**22, 8),
+        head=nn.Linear(8, 8192),
+    )
+    data = [(torch.randint(2**22, (rows,)), torch.randint(8192, (rows,))) for rows in (12288, 12000, 9000)]
+    model = optimize(module, data[0], device, budget="720MiB", recompute="always", static=static)
+    optimizer = memopt.AdamW(model.parameters(), lr=0.0)
+    for x, y in (data[0], *data):
+        before = forget_peak()
+        loss = call(model, (x, y), device)
+        loss.backward()
+        assert x is data[0][0] or reading("VmHWM") - before < 200 * MIB
+        with torch.no_grad():
+            assert_close(
+                loss, sum(module(*part) / 8 for part in zip(x.chunk(8), y.chunk(8), strict=True)), 1e-5
+            )
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_a_call_that_had_no_room_to_be_tried_runs_whole_once_the_arena_grows(device):
+    seed()
+    module = Body(lambda m, x: m.head(x).sum(0).square().mean(), head=nn.Linear(8, 8192))
+    model = optimize(module, (torch.randn(64, 8),), device, budget="1GiB", exact=True)
+    for rows in (64, 10000, 9000):  # The product takes 31 MiB for 1,000 rows.
+        x = torch.randn(rows, 8)
+        losses = call(model, (x,), device), module(x)
+        assert_close(*losses, 1e-4)
+        for loss in losses:
+            loss.backward()
+    assert_close(model.head.weight.grad.clone(), module.head.weight.grad, 1e-4)
+    assert model.report().mode == "planned"
 
 
 def test_the_smallest_budget_holds_a_call_that_was_too_large_to_try(device):
