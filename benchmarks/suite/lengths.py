@@ -1,6 +1,6 @@
 """Times `mem-opt train` on batches of every length, and on the same batches padded to the longest.
 
-Prints a JSON line for each. Each time covers all steps, with whatever planning they need, from an empty cache.
+Prints a JSON line for each. A time covers all steps and whatever planning they need, from an empty cache.
 """
 
 import argparse
@@ -45,8 +45,15 @@ def main() -> None:
             environment = os.environ | {"XDG_CACHE_HOME": f"{scratch}/{kind}"}
             run = json.loads(subprocess.check_output(command, env=environment))
             seconds = run["step_seconds"]
-            result = {"batches": kind, "seconds": round(sum(seconds), 2), "steps": [round(each, 3) for each in seconds]}
-            print(json.dumps(result | {key: run[key] for key in ("solver_runs", "plans_from_templates")}), flush=True)
+            result = {
+                "batches": kind,
+                "seconds": round(sum(seconds), 2),
+                "steps": [round(each, 3) for each in seconds],
+            }
+            print(
+                json.dumps(result | {key: run[key] for key in ("solver_runs", "plans_from_templates")}),
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

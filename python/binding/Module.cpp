@@ -170,7 +170,8 @@ py::list specialNodesBehind(const std::vector<at::Tensor> &tensors, const std::s
     if (!node || ends.contains(node->sequence_nr()) || !seen.insert(node.get()).second)
       continue;
     pending.insert(pending.end(), node->next_edges().begin(), node->next_edges().end());
-    if (!std::string_view(typeid(*node).name()).starts_with("N5torch8autograd9generated"))
+    const auto &actual = *node;
+    if (!std::string_view(typeid(actual).name()).starts_with("N5torch8autograd9generated"))
       found.append(py::reinterpret_steal<py::object>(torch::autograd::functionToPyObject(node)));
   }
   return found;

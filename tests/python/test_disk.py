@@ -50,6 +50,14 @@ def expected(base):
     return tune(optimize(lora(from_files(base)), DATA[0]), DATA)
 
 
+@pytest.fixture
+def device(device, base):
+    """A host budget counts the whole process, so CUDA's libraries must be loaded before one is chosen."""
+    if device == "cuda":
+        tune(optimize(lora(from_files(base)), DATA[0], device), DATA[:1], device)
+    return device
+
+
 @pytest.mark.parametrize("options", [{}, {"solver": "sync"}, {"example": None}], ids=str)
 def test_frozen_weights_are_read_from_their_own_files(base, expected, device, options):
     model = from_disk(base, device, **options)

@@ -65,7 +65,9 @@ IRREGULAR = {
     "resampling": lambda h: F.interpolate(h.mT, scale_factor=1.3, mode="linear"),
     "adaptive pooling": lambda h: F.adaptive_avg_pool1d(h.mT, 5),
     "diagonal": lambda h: h.repeat(1, 1, 5).diagonal(3, 1, 2).exp(),
-    "singular values": lambda h: torch.linalg.svdvals(h.repeat(1, 1, 5) + torch.eye(h.shape[1], 40, device=h.device)),
+    "singular values": lambda h: torch.linalg.svdvals(
+        h.repeat(1, 1, 5) + torch.eye(h.shape[1], 40, device=h.device)
+    ),
     "top quarter": lambda h: h.topk(h.shape[1] // 4, 1).values,
     "roll": lambda h: h.roll(h.shape[1] // 5, 1) * h,
     "root": lambda h: h * h.shape[1] ** -0.5,
@@ -148,7 +150,12 @@ def test_a_loss_that_is_tiled_by_tokens(device):
 def test_decoding_runs_from_templates(device):
     module = language_model().eval()
     prompt = torch.arange(3, 13, device=device)[None]
-    options = {"max_new_tokens": 60, "min_new_tokens": 60, "output_logits": True, "return_dict_in_generate": True}
+    options = {
+        "max_new_tokens": 60,
+        "min_new_tokens": 60,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
     expected = copy.deepcopy(module).to(device).generate(prompt, **options)
     model = optimize(module, None, device, infer=True)
     assert_close(model.generate(prompt, **options).logits, expected.logits)

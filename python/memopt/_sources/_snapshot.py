@@ -296,7 +296,9 @@ class Snapshot:
 
     def is_current(self) -> bool:
         """Many times faster than a new snapshot, but only true if no object has been replaced."""
-        return self._plain.are_unchanged() and all(same(cell.read(cell.target), old) for cell, old in self._others)
+        return self._plain.are_unchanged() and all(
+            same(cell.read(cell.target), old) for cell, old in self._others
+        )
 
     def changes(self, since: list[list[Any]]) -> dict[int, list[Any]]:
         """The present contents of each cell that differs, by its number."""
