@@ -204,6 +204,16 @@ except ImportError as error:
     assert "torch 2.3.1 is installed\nhint: install torch==" in output and output.endswith("False\n")
 
 
+def test_a_step_does_not_import_dynamo(child_environment):
+    program = """
+import sys, torch, memopt
+model = memopt.optimize(torch.nn.Linear(4, 4), budget="4MiB", device="cpu")
+model(torch.ones(2, 4)).sum().backward()
+print("torch._dynamo" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], env=child_environment) == b"False\n"
+
+
 def test_a_module_may_call_itself():
     class Recursive(nn.Linear):
         def forward(self, x):

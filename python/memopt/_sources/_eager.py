@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from memopt import _C
 from memopt._composite import is_wrapper, rewrapped
-from memopt._deferred import compute_deferred
+from memopt._deferred import DeferredTensor, compute_deferred
 from memopt._errors import Error
 from memopt._options import Arguments
 from memopt._parameters import UnfrozenInForwardError
@@ -171,7 +171,8 @@ class EagerSource(Source):
                 tree_map_only(StoredTensor, Tensor.clone, arguments) if has_stored(arguments) else arguments
             )
             call = self._prepare(Target(module, name, method, select), arguments)
-            compute_deferred(call.tensors)
+            if DeferredTensor in map(type, call.tensors):  # Otherwise spare the seconds of importing Dynamo.
+                compute_deferred(call.tensors)
             link = Link(self, call)
             with self._serving(call):
                 returned, call.compute_deferred = self.store.call(call.batch(), link.around_backward)
