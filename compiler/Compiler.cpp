@@ -54,7 +54,6 @@ Compiler::Compiler(std::unique_ptr<frontend::Source> source, const Options &opti
   profiler.emplace(device, machine).beforeRun = [this](const ir::Node &call) {
     progress.note("measuring " + call.op + (call.module.empty() ? "" : " in " + call.module));
   };
-  profiler->largestUsable = wholeRoom();
   runtime::settleAttentionOrder(device.where());
   restart(state);
 }

@@ -111,7 +111,7 @@ private:
   void allowForUnevenWorkspaces(ir::Graph &logical, const Compiled &plan) const;
   void noteNewShape(bool isFromTemplate);
   std::optional<Compiled> fitIntoLadder(const frontend::Captured &captured, const StepKind &kind);
-  std::optional<Compiled> extendLadder(const frontend::Captured &captured, const StepKind &kind);
+  std::optional<Compiled> extendLadder(frontend::Captured &captured, const StepKind &kind);
 
   std::unique_ptr<frontend::Source> model;
   const Options &options;

@@ -196,7 +196,7 @@ std::optional<Compiled> Compiler::fitIntoLadder(const frontend::Captured &captur
 
 /// Solves a plan that will serve other shapes too, and fits the step into it. Empty if there is no sign of
 /// any.
-std::optional<Compiled> Compiler::extendLadder(const frontend::Captured &captured, const StepKind &kind) {
+std::optional<Compiled> Compiler::extendLadder(frontend::Captured &captured, const StepKind &kind) {
   const std::vector<Ladder::Match> matches = ladder.find(captured.graph);
   if (matches.empty())
     return std::nullopt;
@@ -233,10 +233,9 @@ std::optional<Compiled> Compiler::extendLadder(const frontend::Captured &capture
   } catch (const Failure &) { // Such as too little host memory. The step alone may still fit.
     return std::nullopt;
   }
-  frontend::Captured whole = captured; // The solver may have found room for calls that had none.
   profiler->timing = frontend::Timing::None;
-  profiler->complete(whole.graph);
-  std::optional<Compiled> fitted = fitIntoLadder(whole, kind);
+  profiler->complete(captured.graph); // The solver may have found room for calls that had none.
+  std::optional<Compiled> fitted = fitIntoLadder(captured, kind);
   if (fitted) {
     fitted->movedResidents = solved.movedResidents;
     fitted->planTime = solved.planTime;

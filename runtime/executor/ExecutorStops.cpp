@@ -89,8 +89,9 @@ size_t Executor::firstPause() const {
     return plan.buffers[port.first].role == ir::Role::Output;
   };
   size_t count = present().batch;
-  while (!run->trace && llvm::none_of(run->outside, isOutput) && count > run->next &&
-         llvm::none_of(batches[count - 1].tasks, mustRunNow))
+  if (run->trace || llvm::any_of(run->outside, isOutput))
+    return count;
+  while (count > run->next && llvm::none_of(batches[count - 1].tasks, mustRunNow))
     --count;
   return count;
 }
