@@ -1,12 +1,12 @@
 """The kernel's reading of host memory for LoRA from files: `python host_peaks.py FOLDER`."""
 
 import multiprocessing
-import re
 import sys
 from pathlib import Path
 
 import torch
 from adapters import from_files, llama, lora, text, tune
+from process_memory import forget_peak, reading
 from twins import optimize
 
 MIB = 2**20
@@ -17,15 +17,10 @@ OVERHEAD = 128 * MIB  # What mem-opt allows for plans, threads and the like.
 SLACK = 64 * MIB  # Without a host budget, the arena and any offloads come on top.
 
 
-def reading(field):
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-
-
 def run(name, room, load, **options):
     llama().save_pretrained(FOLDER / name)
     tune(optimize(lora(from_files(FOLDER / name)), text()[0]), text(1))  # This loads the libraries' code.
-    before = reading("VmRSS")
-    Path("/proc/self/clear_refs").write_text("5")
+    before = forget_peak()
     if name == "disk":
         options["host_budget"] = before + room + OVERHEAD
     model = optimize(

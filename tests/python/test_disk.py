@@ -3,7 +3,6 @@
 import copy
 import gc
 import os
-import re
 import resource
 import signal
 import stat
@@ -12,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from adapters import from_files, llama, lora, text, trained, tune
+from process_memory import reading
 from twins import Body, adamw, assert_close, batches, call, mlp, optimize, train
 
 import memopt
@@ -24,10 +24,7 @@ WIDE = batches(4, width=512)
 def host_budget(room):
     """mem-opt keeps 128 MiB for itself. What planning takes before it measures the process varies."""
     gc.collect()
-    return (
-        int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-        + (128 + room) * MIB
-    )
+    return reading("VmRSS") + (128 + room) * MIB
 
 
 @pytest.fixture(scope="module")

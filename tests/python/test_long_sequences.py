@@ -1,13 +1,11 @@
 """Steps whose activations, untiled, exceed the budget many times over."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
 from adapters import lora, trained
+from process_memory import forget_peak, reading
 from torch import nn
 from twins import Body, assert_close, call, optimize, seed
 
@@ -91,15 +89,6 @@ def test_decoding_a_weight_does_not_cut_the_loop_over_tiles(device):
     assert tiled.report().offloaded_bytes + tiled.report().recomputed_bytes < 1.5 * (
         plain.offloaded_bytes + plain.recomputed_bytes
     )
-
-
-def reading(field):
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-
-
-def forget_peak():
-    Path("/proc/self/clear_refs").write_text("5")
-    return reading("VmRSS")
 
 
 def test_logits_that_exceed_the_budget_never_exist_even_while_planning(device):
