@@ -42,7 +42,11 @@ Model::~Model() {
 }
 
 StepResult Model::step(const Inputs &inputs) {
-  return guarded([&] { return alive(impl).loop().step(inputs); });
+  return guarded([&] { return alive(impl).loop().step(inputs, nullptr); });
+}
+
+StepResult Model::step(const Inputs &inputs, const Inputs &next) {
+  return guarded([&] { return alive(impl).loop().step(inputs, &next); });
 }
 
 c10::IValue Model::forward(const Inputs &inputs) {

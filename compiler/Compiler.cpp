@@ -104,7 +104,6 @@ Compiled Compiler::compile(const Inputs &inputs, const StepKind &kind, const std
   const std::shared_ptr<void> active = pool.device().activate();
   const std::shared_ptr<void> preparing = progress.begin();
   afresh |= ladder.empty();
-  store.dropUnusedConstants();
   profiler->largestUsable = roomBesideResidents();
   if (kind.ownResidents)
     ladder.dropPlans();

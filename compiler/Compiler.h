@@ -40,6 +40,10 @@ public:
   std::optional<Compiled> fromTemplate(const frontend::Recording &recording, const StepKind &kind,
                                        const std::function<void()> &freeArena);
 
+  /// The same for a model that does not run in every call, while a plan is running. Throws `Failure` where it
+  /// would need the arena or the passes.
+  std::optional<Compiled> fromTemplate(const Inputs &inputs, const StepKind &kind);
+
   /// No later step will be fitted into an earlier plan.
   void forgetPlans() {
     ladder.dropPlans();
@@ -109,7 +113,7 @@ private:
   std::optional<Compiled> fitLowered(Lowered &step, Rung &rung);
   std::optional<Compiled> instantiate(const frontend::StepSoFar &forward, const StepKind &kind);
   void allowForUnevenWorkspaces(ir::Graph &logical, const Compiled &plan) const;
-  void noteNewShape(bool isFromTemplate);
+  void noteNewShape(bool isFromTemplate, bool mayInterrupt = true);
   std::optional<Compiled> fitIntoLadder(const frontend::Captured &captured, const StepKind &kind);
   std::optional<Compiled> extendLadder(frontend::Captured &captured, const StepKind &kind);
 

@@ -98,7 +98,7 @@ void Ladder::tick(bool isFromTemplate, const std::function<void()> &checkInterru
   std::optional<Compiled> &plan = done.rung->shorter[done.size];
   try {
     plan = done.solved.get();
-    plan->request.checkInterrupt = checkInterrupt;
+    plan->request.checkInterrupt = done.rung->solved->request.checkInterrupt;
   } catch (const Failure &) { // NOLINT(bugprone-empty-catch): its batches stay in the larger plan.
   }
 }

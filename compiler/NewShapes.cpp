@@ -180,10 +180,29 @@ std::optional<Compiled> Compiler::fromTemplate(const frontend::Recording &record
   return compiled;
 }
 
-void Compiler::noteNewShape(bool isFromTemplate) {
+std::optional<Compiled> Compiler::fromTemplate(const Inputs &inputs, const StepKind &kind) {
+  if (templates.empty())
+    return std::nullopt;
+  const auto giveUp = [] { throw Failure("the shape needs more than a template"); };
+  std::optional<Compiled> compiled;
+  const auto suffices = [&](const frontend::StepSoFar &forward) {
+    if (compiled = instantiate(forward, kind); !compiled)
+      giveUp();
+    return true;
+  };
+  record(giveUp, [&] {
+    if (frontend::captureUnless(suffices, *model, state, inputs, kind.how, *profiler))
+      giveUp();
+  });
+  noteNewShape(/*isFromTemplate=*/true, /*mayInterrupt=*/false);
+  return compiled;
+}
+
+void Compiler::noteNewShape(bool isFromTemplate, bool mayInterrupt) {
+  store.dropUnusedConstants();
   instances += isFromTemplate ? 1 : 0;
   profiler->forgetOldCalls();
-  ladder.tick(isFromTemplate, options.checkInterrupt);
+  ladder.tick(isFromTemplate, mayInterrupt ? options.checkInterrupt : nullptr);
 }
 
 /// Takes the smallest plan that has room.

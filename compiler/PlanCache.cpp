@@ -82,6 +82,8 @@ PlanPtr PlanCache::insert(std::string key, Compiled compiled, const PlanPtr &sta
     compiled.planTime = stale->compiled.planTime;
     compiled.alternatives = std::move(stale->compiled.alternatives);
   }
+  if (!plans.empty() && stale != example())
+    compiled.captured.graph = {};
   PlanPtr plan = std::make_shared<Plan>(std::move(key), std::move(compiled), epoch);
   plan->lastUse = ++uses;
   (stale ? *std::ranges::find(plans, stale) : plans.emplace_back()) = plan;

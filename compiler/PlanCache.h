@@ -39,7 +39,8 @@ public:
   PlanPtr find(const std::string &key, llvm::function_ref<bool(const Plan &)> serves);
 
   /// The plan takes the place of `stale`, if that is set. When the cache is full, the least recently used
-  /// goes, but evaluations can only take half of it from training.
+  /// goes, but evaluations can only take half of it from training. Only the example's keeps its logical
+  /// graph.
   PlanPtr insert(std::string key, Compiled compiled, const PlanPtr &stale);
 
   /// A plan is stale if it was captured before the model's attributes last changed.

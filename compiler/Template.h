@@ -33,6 +33,7 @@ public:
   bool instantiate(const frontend::StepSoFar &forward, const StepKind &kind, passes::TileCounts tiles,
                    llvm::function_ref<bool(Lowered)> accept);
 
+  bool empty() const { return templates.empty(); }
   void clear() { templates.clear(); }
 
 private:

@@ -50,6 +50,11 @@ public:
   virtual ForwardResult evaluate(const Inputs &inputs, Purpose purpose, bool onDevice) = 0;
 
   virtual ForwardResult forward(const Inputs &inputs, Purpose purpose) = 0;
+  /// `forward` for `Purpose::Train`. An engine may prepare for the `next` batch meanwhile, unless that is
+  /// null.
+  virtual ForwardResult forwardWithLoss(const Inputs &inputs, const Inputs * /*next*/) {
+    return forward(inputs, Purpose::Train);
+  }
   /// Runs the caller's forward `pass` again, which may have been another engine's, for the backward pass that
   /// has begun.
   virtual std::unique_ptr<ForwardPass> repeat(const ForwardPass &, const Inputs &inputs,

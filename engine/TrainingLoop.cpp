@@ -84,7 +84,7 @@ struct TrainingLoop::Call {
   std::vector<c10::ScalarType> types; ///< Of the tensors in the engine's result.
 };
 
-StepResult TrainingLoop::step(const Inputs &inputs) {
+StepResult TrainingLoop::step(const Inputs &inputs, const Inputs *next) {
   if (model.options.infer)
     throw Failure("this model was planned for inference, so it cannot take a training step",
                   "call forward, or optimize it without `infer`");
@@ -100,7 +100,7 @@ StepResult TrainingLoop::step(const Inputs &inputs) {
     requireSameSettings(model, "starting a training step");
   double loss = 0;
   model.withFallback(inputs, Purpose::Train, [&] {
-    const ForwardResult result = model.engine().forward(inputs, Purpose::Train);
+    const ForwardResult result = model.engine().forwardWithLoss(inputs, next);
     model.engine().backward(*result.pass, {});
     loss = result.value.toTensor().item<double>();
   });

@@ -19,8 +19,8 @@ public:
 
   explicit TrainingLoop(Session &model) : gradients(model), model(model) {}
 
-  /// One batch of a model that computes its own loss.
-  StepResult step(const Inputs &inputs);
+  /// One batch of a model that computes its own loss. `next` is the batch that is likely to follow, or null.
+  StepResult step(const Inputs &inputs, const Inputs *next);
 
   /// The caller's own loop. Autograd starts the backward pass.
   c10::IValue forward(const Inputs &inputs);

@@ -90,7 +90,8 @@ Json trainSteps(Model &model, const std::vector<Inputs> &batches, int64_t steps,
     StepResult result{.finished = false};
     double total = 0, count = 0;
     for (; !result.finished; ++count) {
-      result = model.step(batches[nextBatch++ % batches.size()]);
+      const Inputs &batch = batches[nextBatch++ % batches.size()];
+      result = model.step(batch, batches[nextBatch % batches.size()]);
       total += result.loss;
     }
     norms.push_back(result.gradientNorm);

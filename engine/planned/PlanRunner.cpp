@@ -139,7 +139,7 @@ void PlanRunner::runTo(Plan &plan, runtime::Stop stop, const runtime::Executor::
   const runtime::FlagScope flags(plan.compiled.captured.flags);
   ranks.run([&] { plan.executor->runTo(stop, outside, mayPause); });
   highest = std::max(highest, plan.executor->peak() + model.pool.caches().onDevice());
-  if (stop == runtime::Stop::End && spans)
+  if (!plan.executor->isRunning() && spans)
     measuredTimeline = report::timeline(plan.compiled.planned, plan.compiled.summary.spans,
                                         *std::exchange(spans, std::nullopt));
 }

@@ -107,6 +107,20 @@ PlanPtr PlannedEngine::planFor(const Inputs &inputs, Purpose purpose,
   return plan;
 }
 
+/// A run is under way, so this neither uses the device nor fails. What it leaves undone, that batch's step
+/// does.
+void PlannedEngine::planAhead(const Inputs &next) {
+  try {
+    const StepKind kind = kindToPlan(Purpose::Train);
+    std::string key = cache.keyOf(next, Purpose::Train, kind, compiler.source());
+    if (cache.find(key, [](const Plan &) { return true; }))
+      return;
+    if (std::optional<Compiled> made = compiler.fromTemplate(next, kind))
+      cache.insert(std::move(key), std::move(*made), nullptr);
+  } catch (const std::exception &) { // NOLINT(bugprone-empty-catch)
+  }
+}
+
 /// The profiler works in the arena, which a model that has only been planned does not have yet.
 void PlannedEngine::prepareToCompile() {
   interrupt();
@@ -124,9 +138,10 @@ void PlannedEngine::dropPlans() {
   lacksResidents = true;
 }
 
-/// Runs `plan` up to `stop`, and returns the model's result. That reaches the host only at `Stop::End`.
+/// Runs `plan` up to `stop`, and returns the model's result. That reaches the host only at `Stop::End`,
+/// where the wait for the device can be spent on the `next` batch.
 c10::IValue PlannedEngine::launch(const PlanPtr &plan, const Inputs &inputs, runtime::Parts parts, Stop stop,
-                                  bool onDevice) {
+                                  bool onDevice, const Inputs *next) {
   const frontend::Captured &captured = plan->compiled.captured;
   OutsideMemory outside(plan->compiled.planned, pool.device().where());
   runner.activate(plan);
@@ -142,7 +157,11 @@ c10::IValue PlannedEngine::launch(const PlanPtr &plan, const Inputs &inputs, run
       !ranks.share().isIdle()) // Backward may read them again, after the caller has changed them.
     outside.borrowInputs(captured.inputs, runtime::tensorsIn(inputs));
   runner.begin(*plan, inputs, parts, outside.addresses());
-  runner.runTo(*plan, stop, outside.addresses());
+  runner.runTo(*plan, stop, outside.addresses(), /*mayPause=*/next != nullptr);
+  if (next) {
+    planAhead(*next);
+    runner.runTo(*plan, stop);
+  }
   return onDevice ? result : PlanRunner::readResult(*plan);
 }
 
@@ -186,6 +205,13 @@ ForwardResult PlannedEngine::forward(const Inputs &inputs, Purpose purpose) {
   return finishForward(startRun(plan, inputs, purpose), *plan, nullptr);
 }
 
+ForwardResult PlannedEngine::forwardWithLoss(const Inputs &inputs, const Inputs *next) {
+  interrupt();
+  const PlanPtr plan = planFor(inputs, Purpose::Train);
+  return finishForward(startRun(plan, inputs, Purpose::Train, mayRunAhead() ? next : nullptr), *plan,
+                       nullptr);
+}
+
 std::unique_ptr<ForwardPass> PlannedEngine::repeat(const ForwardPass &pass, const Inputs &inputs,
                                                    const BackwardStart &start) {
   interrupt();
@@ -196,7 +222,8 @@ std::unique_ptr<ForwardPass> PlannedEngine::repeat(const ForwardPass &pass, cons
       .pass;
 }
 
-c10::IValue PlannedEngine::startRun(const PlanPtr &plan, const Inputs &inputs, Purpose purpose) {
+c10::IValue PlannedEngine::startRun(const PlanPtr &plan, const Inputs &inputs, Purpose purpose,
+                                    const Inputs *next) {
   const bool loops = purpose == Purpose::Loop;
   const bool differs = step.plan && step.reached != plan->updated;
   if (differs && !loops)
@@ -213,8 +240,8 @@ c10::IValue PlannedEngine::startRun(const PlanPtr &plan, const Inputs &inputs, P
   const Stop stop = loops ? Stop::AfterForward : Stop::End;
   c10::IValue result;
   try {
-    result =
-        launch(plan, inputs, runtime::kModel | (updates ? runtime::kUpdate : 0), stop, /*onDevice=*/loops);
+    result = launch(plan, inputs, runtime::kModel | (updates ? runtime::kUpdate : 0), stop,
+                    /*onDevice=*/loops, next);
   } catch (...) {
     if (!loops)
       abandonUpdate();

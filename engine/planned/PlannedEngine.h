@@ -22,6 +22,7 @@ public:
 
   ForwardResult evaluate(const Inputs &inputs, Purpose purpose, bool onDevice) override;
   ForwardResult forward(const Inputs &inputs, Purpose purpose) override;
+  ForwardResult forwardWithLoss(const Inputs &inputs, const Inputs *next) override;
   std::unique_ptr<ForwardPass> repeat(const ForwardPass &pass, const Inputs &inputs,
                                       const BackwardStart &start) override;
   c10::IValue computeDeferred(const ForwardPass &pass, const Inputs &inputs) override;
@@ -84,7 +85,9 @@ private:
   static bool serves(const Plan &plan, const BackwardStart &start, const frontend::Recording *recording);
   PlanPtr planFor(const Inputs &inputs, Purpose purpose, const std::optional<BackwardStart> &start = {},
                   frontend::Recording *recording = nullptr);
-  c10::IValue startRun(const PlanPtr &plan, const Inputs &inputs, Purpose purpose);
+  void planAhead(const Inputs &next);
+  c10::IValue startRun(const PlanPtr &plan, const Inputs &inputs, Purpose purpose,
+                       const Inputs *next = nullptr);
   ForwardResult finishForward(c10::IValue result, const Plan &plan, RecordingPtr recording);
 
   ForwardResult forwardRecorded(const Inputs &inputs);
@@ -96,7 +99,7 @@ private:
 
   void prepareToCompile();
   c10::IValue launch(const PlanPtr &plan, const Inputs &inputs, runtime::Parts parts, runtime::Stop stop,
-                     bool onDevice);
+                     bool onDevice, const Inputs *next = nullptr);
   std::vector<at::Tensor> resumeBackward(const std::vector<at::Tensor> &gradients,
                                          const frontend::Recording *recording);
   void applyEffectsOfForward(const Plan &plan);

@@ -263,15 +263,15 @@ void Executor::runTo(Stop stop, const Outside &outside, bool mayPause) {
     // The compute lane is behind the caller's stream, which may still be writing what is fetched.
     if (!outside.empty())
       device.wait(Lane::ToDevice, *device.record(Lane::Compute, false));
-    const size_t pause = !mayPause ? SIZE_MAX : resumes ? 0 : firstPause();
+    const size_t pause = !mayPause || stop == Stop::End ? SIZE_MAX : resumes ? 0 : firstPause();
     while (run->next < (run->failure ? batches.size() : present().batch)) {
       Batch &batch = batches[run->next++];
       queue(batch);
-      if (mayPause && batch.lane == Lane::Compute && device.isBacklogged(batch.tasks.size()) &&
+      if (pause != SIZE_MAX && batch.lane == Lane::Compute && device.isBacklogged(batch.tasks.size()) &&
           run->next >= pause && !run->failure)
         break;
     }
-    if (stop == Stop::End || run->failure) {
+    if ((stop == Stop::End && !mayPause) || run->failure) {
       end();
       return drain.release();
     }

@@ -45,7 +45,8 @@ public:
   ///
   /// With `mayPause` it returns early rather than wait for a device that is far behind, unless the order of
   /// random numbers or the caller's memory depends on the rest. The run is then paused until `runTo` has been
-  /// called with the same stop and has reached it. No other method may be called meanwhile.
+  /// called with the same stop and has reached it. No other method may be called meanwhile. On the way to
+  /// `Stop::End` it pauses once all is queued.
   void runTo(Stop stop, const Outside &outside = {}, bool mayPause = false);
   bool isPaused() const { return run && run->next < present().batch; }
 

@@ -111,8 +111,6 @@ PlacedCall::PlacedCall(const ir::Graph &graph, const ir::Node &node, std::vector
       llvm::any_of(node.operands, [this](const ir::Operand &operand) { return onHost(operand); });
   for (const ir::Operand &operand : node.operands)
     requests.push_back(operand.request);
-  if (!usesHostValues && !hasEmpty(node.arguments))
-    arguments = bind({});
 }
 
 Stack PlacedCall::bind(const HostValues &hostValues) const {
@@ -128,6 +126,9 @@ Stack PlacedCall::bind(const HostValues &hostValues) const {
 }
 
 void PlacedCall::run(HostValues &hostValues, OverflowMemory *overflow) const {
+  // Many a plan runs only once, and its tensors are cheapest to make and to free as they are needed.
+  if (std::exchange(hasRun, true) && !arguments && !usesHostValues && !hasEmpty(node->arguments))
+    arguments = bind({});
   Stack stack = arguments ? *arguments : bind(hostValues);
   std::optional<Bytes> wanted;
   {

@@ -42,9 +42,10 @@ private:
   c10::Device device;
   Operator op;
   bool usesHostValues = false;
-  std::optional<Stack> arguments; ///< Set if they are the same in every run.
+  mutable bool hasRun = false;
+  mutable std::optional<Stack> arguments; ///< Set from the second run on, if they are the same in every run.
   /// By operand, which of the kernel's allocations a result was last time. A library can change its mind.
-  mutable std::vector<int32_t> requests;
+  mutable llvm::SmallVector<int32_t, 8> requests;
   mutable int overflows = 0;
 };
 

@@ -34,6 +34,39 @@ TEST_P(Shapes, ThatAreSmallerThanTheExampleNeedNoSearch) {
   EXPECT_TRUE(near(model.state(), eager.state));
 }
 
+TEST_P(Shapes, ThatAreAnnouncedArePlannedDuringTheStepBefore) {
+  options.clip = 0.5;
+  tighten(0.3, 200);
+  Model model = optimizeFor(200);
+  Eager eager(net.tensors, options);
+  trainAlike(model, eager, {199, 190, 181, 174, 168, 163});
+  const int64_t earlier = model.report().plansFromTemplates;
+
+  for (int64_t rows = 163; rows > 153; --rows) {
+    const Inputs batch = Net::batch(rows, rows);
+    EXPECT_NEAR(model.step(batch, Net::batch(rows - 1, rows - 1)).loss, eager.step(batch).loss, kTolerance);
+    EXPECT_EQ(model.report().plansFromTemplates, earlier + 164 - rows);
+  }
+
+  EXPECT_TRUE(near(model.state(), eager.state));
+}
+
+TEST_P(Shapes, ThatAreAnnouncedNeedNotComeOrBeValid) {
+  options.exact = true;
+  tighten(0.3, 200);
+  Model model = optimizeFor(200);
+  Eager eager(net.tensors, options);
+  trainAlike(model, eager, {199, 190, 181, 174, 168, 163});
+  const Inputs batch = Net::batch(0, 170), mismatched{batch[0], Net::batch(0, 150)[1]};
+
+  for (const Inputs &next : {Net::batch(0, 20'000), Net::batch(0, 1), mismatched, Inputs{}, Inputs{1, "a"}})
+    EXPECT_NEAR(model.step(batch, next).loss, eager.step(batch).loss, kTolerance);
+
+  EXPECT_THROW(model.step(mismatched), Error);
+  trainAlike(model, eager, {150, 1, 200});
+  EXPECT_TRUE(near(model.state(), eager.state));
+}
+
 TEST_P(Shapes, MayDifferWithinOneUpdate) {
   options.accumulate = 3;
   tighten(0.3, 200);

@@ -135,8 +135,9 @@ def test_a_call_that_had_no_room_to_be_tried_runs_whole_once_the_arena_grows(dev
     seed()
     module = Body(lambda m, x: m.head(x).sum(0).square().mean(), head=nn.Linear(8, 8192))
     model = optimize(module, (torch.randn(64, 8),), device, budget="1GiB", exact=True)
+    module.to(device)
     for rows in (64, 10000, 9000):  # The product takes 31 MiB for 1,000 rows.
-        x = torch.randn(rows, 8)
+        x = torch.randn(rows, 8, device=device)
         losses = call(model, (x,), device), module(x)
         assert_close(*losses, 1e-4)
         for loss in losses:

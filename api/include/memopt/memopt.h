@@ -38,6 +38,9 @@ public:
   /// the weights as if it were done.
   StepResult step(const Inputs &inputs);
 
+  /// The same, and if `next` has a new shape, its plan is made while the device works on `inputs`.
+  StepResult step(const Inputs &inputs, const Inputs &next);
+
   /// Runs the model without gradients. The results are on the host. If there is a `loss` and the inputs
   /// include its targets, as the example's do, the result is the loss.
   c10::IValue forward(const Inputs &inputs);
