@@ -14,7 +14,6 @@
 #include "support/Ranges.h"
 #include <c10/core/DeviceGuard.h>
 #include <llvm/ADT/ScopeExit.h>
-#include <llvm/Support/SaveAndRestore.h>
 #include <set>
 
 namespace memopt::compiler {
@@ -287,9 +286,7 @@ void Compiler::record(const std::function<void()> &freeArena, llvm::function_ref
 
 std::shared_ptr<frontend::Recording> Compiler::recordForward(const Inputs &inputs, const Inputs &values,
                                                              const StepKind &kind,
-                                                             const std::function<void()> &freeArena,
-                                                             const std::function<void()> &meanwhile) {
-  const llvm::SaveAndRestore<std::function<void()>> busy(profiler->meanwhile, meanwhile);
+                                                             const std::function<void()> &freeArena) {
   std::shared_ptr<frontend::Recording> recording;
   record(freeArena, [&] {
     recording =

@@ -27,11 +27,10 @@ public:
   Compiled compile(const Inputs &inputs, const StepKind &kind, const std::function<void()> &freeArena,
                    bool afresh = false, const frontend::Recording *recording = nullptr);
 
-  /// These record a pass of a model that runs in every call. `meanwhile` is called every few operators.
+  /// These record a pass of a model that runs in every call.
   std::shared_ptr<frontend::Recording> recordForward(const Inputs &inputs, const Inputs &values,
                                                      const StepKind &kind,
-                                                     const std::function<void()> &freeArena,
-                                                     const std::function<void()> &meanwhile);
+                                                     const std::function<void()> &freeArena);
   void recordBackward(frontend::Recording &recording, const StepKind &kind,
                       const std::function<void()> &freeArena);
 
@@ -42,7 +41,8 @@ public:
 
   /// The same for a model that does not run in every call, while a plan is running. Throws `Failure` where it
   /// would need the arena or the passes.
-  std::optional<Compiled> fromTemplate(const Inputs &inputs, const StepKind &kind);
+  Compiled fromTemplate(const Inputs &inputs, const StepKind &kind);
+  bool hasTemplates() const { return !templates.empty(); }
 
   /// No later step will be fitted into an earlier plan.
   void forgetPlans() {

@@ -130,11 +130,13 @@ std::optional<Compiled> Compiler::fit(const frontend::Captured &captured, const 
 /// A template's calls get the plan's workspaces unseen. An operator for which that has not always been enough
 /// gets twice what it has ever wanted or, if the budget has no room for that, is profiled.
 void Compiler::allowForUnevenWorkspaces(ir::Graph &logical, const Compiled &plan) const {
-  for (ir::Node &call : logical.nodes) {
+  const ir::Graph &larger = plan.captured.graph;
+  for (auto [call, twin] : llvm::zip(logical.nodes, larger.nodes)) {
     const auto most = pool.unevenWorkspaces.find(call.op);
-    if (most == pool.unevenWorkspaces.end())
+    const Bytes ample = most == pool.unevenWorkspaces.end() ? Bytes{} : aligned(most->second * 2);
+    if (ample <= ir::workspaceOf(larger, twin))
       continue;
-    if (const Bytes ample = aligned(most->second * 2); aligned(plan.summary.arena) + ample <= planningBudget)
+    if (aligned(plan.summary.arena) + ample <= planningBudget)
       ir::addWorkspace(logical, call, ample);
     else
       ir::markUnmeasured(call);
@@ -180,9 +182,9 @@ std::optional<Compiled> Compiler::fromTemplate(const frontend::Recording &record
   return compiled;
 }
 
-std::optional<Compiled> Compiler::fromTemplate(const Inputs &inputs, const StepKind &kind) {
-  if (templates.empty())
-    return std::nullopt;
+Compiled Compiler::fromTemplate(const Inputs &inputs, const StepKind &kind) {
+  frontend::StepOptions how = kind.how;
+  how.leavesGenerator = !model->mayUseGenerator();
   const auto giveUp = [] { throw Failure("the shape needs more than a template"); };
   std::optional<Compiled> compiled;
   const auto suffices = [&](const frontend::StepSoFar &forward) {
@@ -191,11 +193,11 @@ std::optional<Compiled> Compiler::fromTemplate(const Inputs &inputs, const StepK
     return true;
   };
   record(giveUp, [&] {
-    if (frontend::captureUnless(suffices, *model, state, inputs, kind.how, *profiler))
+    if (frontend::captureUnless(suffices, *model, state, inputs, how, *profiler))
       giveUp();
   });
   noteNewShape(/*isFromTemplate=*/true, /*mayInterrupt=*/false);
-  return compiled;
+  return std::move(*compiled);
 }
 
 void Compiler::noteNewShape(bool isFromTemplate, bool mayInterrupt) {

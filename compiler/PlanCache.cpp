@@ -26,6 +26,8 @@ Plan::Plan(std::string key, Compiled compiled, int64_t epoch)
   for (const ir::Node &node : planned.nodes) {
     if (node.phase == ir::Phase::Forward)
       forwardTime += node.time;
+    if (node.phase == ir::Phase::Backward)
+      backwardTime += node.time;
     if (node.deferred)
       waiting.insert(c10::str(node.module, '@', node.operands[0].offset, ':', node.operands.size(), ':',
                               static_cast<int>(node.operands[1].dtype)));

@@ -20,7 +20,7 @@ struct Plan {
   std::vector<ir::Buffer> written;             ///< The state that the model itself changes.
   bool writesWeights = false;                  ///< Some of that is parameters.
   bool backwardWrites = false;                 ///< The backward pass changes some of that.
-  Seconds forwardTime{0};                      ///< Of the kernels, in the plan that it has been fitted into.
+  Seconds forwardTime{0}, backwardTime{0};     ///< Of the kernels, in the plan that it has been fitted into.
   std::unique_ptr<runtime::Executor> executor; ///< Set while the store is arranged for this plan.
 };
 
@@ -37,6 +37,10 @@ public:
 
   /// Of the plans with this key that `serves` accepts, the one that was used last; or null.
   PlanPtr find(const std::string &key, llvm::function_ref<bool(const Plan &)> serves);
+
+  bool has(const std::string &key) const {
+    return std::ranges::any_of(plans, [&](const PlanPtr &plan) { return plan->key == key; });
+  }
 
   /// The plan takes the place of `stale`, if that is set. When the cache is full, the least recently used
   /// goes, but evaluations can only take half of it from training. Only the example's keeps its logical

@@ -55,6 +55,9 @@ public:
   /// Whether the model's code has to run in every call, because more than its inputs' layout may steer it.
   virtual bool runsInEveryCall() const { return false; }
 
+  /// Whether the model's code could reach the random generator other than through a random operator.
+  virtual bool mayUseGenerator() const { return true; }
+
   /// Sets attributes. Any tensors in the values are on the host.
   virtual void assign(const std::vector<Assignment> &) {}
 

@@ -24,7 +24,8 @@ struct StepOptions {
   /// With `seeded`: the flags that the caller starts backward under, unless it keeps those that forward
   /// leaves.
   std::optional<runtime::BackendFlags> backwardFlags;
-  bool provisional = false; ///< See `WorkingCopies`.
+  bool leavesGenerator = false; ///< Another thread is drawing from it, so it is not watched.
+  bool provisional = false;     ///< See `WorkingCopies`.
 };
 
 /// The model's result or, if the options have a loss, that.

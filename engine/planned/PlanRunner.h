@@ -30,8 +30,9 @@ public:
              const runtime::Executor::Outside &outside);
   /// Starts a run of the update alone. `squares` is the squared norm of the gradients in the store.
   void beginUpdate(const PlanPtr &plan, double squares);
+  /// With `pause`, as `Executor::startTo`.
   void runTo(Plan &plan, runtime::Stop stop, const runtime::Executor::Outside &outside = {},
-             bool mayPause = false);
+             std::optional<runtime::Executor::Pause> pause = {});
 
   /// `firstBatch` overrules the update control.
   void writeControls(const Plan &plan, std::optional<bool> firstBatch = std::nullopt) const;

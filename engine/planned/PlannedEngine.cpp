@@ -107,16 +107,21 @@ PlanPtr PlannedEngine::planFor(const Inputs &inputs, Purpose purpose,
   return plan;
 }
 
+bool PlannedEngine::isWorthPlanningAhead(const Inputs &next) {
+  const auto isDense = [](const at::Tensor &tensor) {
+    return !tensor.defined() || (tensor.layout() == c10::kStrided && !tensor.is_nested());
+  };
+  return mayRunAhead() && compiler.hasTemplates() && llvm::all_of(runtime::tensorsIn(next), isDense) &&
+         !cache.has(cache.keyOf(next, Purpose::Train, kindToPlan(Purpose::Train), compiler.source()));
+}
+
 /// A run is under way, so this neither uses the device nor fails. What it leaves undone, that batch's step
 /// does.
 void PlannedEngine::planAhead(const Inputs &next) {
+  const StepKind kind = kindToPlan(Purpose::Train);
   try {
-    const StepKind kind = kindToPlan(Purpose::Train);
-    std::string key = cache.keyOf(next, Purpose::Train, kind, compiler.source());
-    if (cache.find(key, [](const Plan &) { return true; }))
-      return;
-    if (std::optional<Compiled> made = compiler.fromTemplate(next, kind))
-      cache.insert(std::move(key), std::move(*made), nullptr);
+    cache.insert(cache.keyOf(next, Purpose::Train, kind, compiler.source()),
+                 compiler.fromTemplate(next, kind), nullptr);
   } catch (const std::exception &) { // NOLINT(bugprone-empty-catch)
   }
 }
@@ -139,7 +144,7 @@ void PlannedEngine::dropPlans() {
 }
 
 /// Runs `plan` up to `stop`, and returns the model's result. That reaches the host only at `Stop::End`,
-/// where the wait for the device can be spent on the `next` batch.
+/// and only a run that goes so far may have the `next` batch planned meanwhile.
 c10::IValue PlannedEngine::launch(const PlanPtr &plan, const Inputs &inputs, runtime::Parts parts, Stop stop,
                                   bool onDevice, const Inputs *next) {
   const frontend::Captured &captured = plan->compiled.captured;
@@ -157,11 +162,13 @@ c10::IValue PlannedEngine::launch(const PlanPtr &plan, const Inputs &inputs, run
       !ranks.share().isIdle()) // Backward may read them again, after the caller has changed them.
     outside.borrowInputs(captured.inputs, runtime::tensorsIn(inputs));
   runner.begin(*plan, inputs, parts, outside.addresses());
-  runner.runTo(*plan, stop, outside.addresses(), /*mayPause=*/next != nullptr);
   if (next) {
+    runner.runTo(*plan, stop, outside.addresses(),
+                 {{.keepsGenerator = !compiler.source().mayUseGenerator()}});
+    const std::shared_ptr<void> launching = launcher.start(plan);
     planAhead(*next);
-    runner.runTo(*plan, stop);
   }
+  runner.runTo(*plan, stop, outside.addresses());
   return onDevice ? result : PlanRunner::readResult(*plan);
 }
 
@@ -208,8 +215,9 @@ ForwardResult PlannedEngine::forward(const Inputs &inputs, Purpose purpose) {
 ForwardResult PlannedEngine::forwardWithLoss(const Inputs &inputs, const Inputs *next) {
   interrupt();
   const PlanPtr plan = planFor(inputs, Purpose::Train);
-  return finishForward(startRun(plan, inputs, Purpose::Train, mayRunAhead() ? next : nullptr), *plan,
-                       nullptr);
+  return finishForward(
+      startRun(plan, inputs, Purpose::Train, next && isWorthPlanningAhead(*next) ? next : nullptr), *plan,
+      nullptr);
 }
 
 std::unique_ptr<ForwardPass> PlannedEngine::repeat(const ForwardPass &pass, const Inputs &inputs,
@@ -306,15 +314,19 @@ std::vector<at::Tensor> PlannedEngine::resumeBackward(const std::vector<at::Tens
   try {
     runner.writeControls(*plan);
     plan->executor->refresh(ir::kControlsName);
-    // Another new shape is likely to follow, and its recording can queue the rest as the device gets on.
-    const bool mayPause =
-        recording && !run->updates && plan->uses == 0 && mayRunAhead() && !plan->backwardWrites;
-    runner.runTo(*plan, Stop::AfterBackward, outside.addresses(), mayPause);
+    // Another new shape is likely to follow, and the launcher can queue the rest while that is recorded.
+    // Until then the device needs work, unless it would catch up anyway.
+    std::optional<runtime::Executor::Pause> pause;
+    if (recording && !run->updates && plan->uses == 0 && mayRunAhead() && !plan->backwardWrites)
+      pause = {.after =
+                   std::min(habits.betweenCalls - plan->forwardTime, plan->backwardTime - habits.recording)};
+    runner.runTo(*plan, Stop::AfterBackward, outside.addresses(), pause);
   } catch (...) {
     abandonUpdate();
     throw;
   }
   run->stop = Stop::AfterBackward;
+  habits.backwardEnd = std::chrono::steady_clock::now();
   for (size_t index = 0; index < kept.size(); ++index)
     frontend::giveValue(recording->keptInBackward[index], kept[index]);
   habits.seeded = captured.seeded;
@@ -326,13 +338,13 @@ std::vector<at::Tensor> PlannedEngine::resumeBackward(const std::vector<at::Tens
   return ofInputs;
 }
 
-/// Goes on with a backward pass that has paused.
-void PlannedEngine::queueBackward(bool mayPause) {
-  if (!run || run->stop != Stop::AfterBackward || !run->plan->executor->isPaused() ||
-      (mayPause && pool.device().isBacklogged(0)))
+/// Queues the rest of a backward pass that has paused.
+void PlannedEngine::queueBackward() {
+  launcher.stop();
+  if (!run || run->stop != Stop::AfterBackward || !run->plan->executor->isPaused())
     return;
   try {
-    runner.runTo(*run->plan, Stop::AfterBackward, {}, mayPause);
+    runner.runTo(*run->plan, Stop::AfterBackward);
   } catch (...) {
     abandonUpdate();
     throw;

@@ -10,6 +10,7 @@
 /// in RecordedCalls.cpp.
 #pragma once
 
+#include "engine/planned/Launcher.h"
 #include "engine/planned/PlanRunner.h"
 #include "engine/planned/Speculation.h"
 
@@ -79,12 +80,15 @@ private:
     frontend::Indices seeded;
     runtime::FlagChanges flagChanges; ///< Between forward and backward.
     Seconds recording{0};             ///< How long its model took to record.
+    Seconds betweenCalls{0};          ///< From `backwardEnd` to the next forward pass.
+    std::chrono::steady_clock::time_point backwardEnd;
   };
 
   StepKind kindToPlan(Purpose purpose) const;
   static bool serves(const Plan &plan, const BackwardStart &start, const frontend::Recording *recording);
   PlanPtr planFor(const Inputs &inputs, Purpose purpose, const std::optional<BackwardStart> &start = {},
                   frontend::Recording *recording = nullptr);
+  bool isWorthPlanningAhead(const Inputs &next);
   void planAhead(const Inputs &next);
   c10::IValue startRun(const PlanPtr &plan, const Inputs &inputs, Purpose purpose,
                        const Inputs *next = nullptr);
@@ -104,13 +108,15 @@ private:
                                          const frontend::Recording *recording);
   void applyEffectsOfForward(const Plan &plan);
   void widenFor(const PlanPtr &plan);
-  void queueBackward(bool mayPause = false);
+  std::shared_ptr<void> goOnWithBackward();
+  void queueBackward();
   void interrupt();
   void abandonUpdate();
 
   compiler::PlanCache cache;
   RankSync ranks;
   PlanRunner runner;
+  Launcher launcher;
   Speculation speculation;
   std::optional<Run> run;
   int64_t runs = 0;     ///< Numbers the forward passes.

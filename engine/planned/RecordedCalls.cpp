@@ -12,9 +12,7 @@ PlannedEngine::RecordingPtr PlannedEngine::recordForward(const Inputs &inputs, c
                                                          Purpose purpose) {
   RecordingPtr recording;
   ranks.record(topicOf(purpose), [&]() -> std::string & {
-    recording = compiler.recordForward(
-        inputs, values, kindFor(purpose), [this] { prepareToCompile(); },
-        [this] { queueBackward(/*mayPause=*/true); });
+    recording = compiler.recordForward(inputs, values, kindFor(purpose), [this] { prepareToCompile(); });
     return recording->forwardKey;
   });
   return recording;
@@ -52,7 +50,17 @@ void PlannedEngine::startDeferredUpdate() {
   ++runs;
 }
 
+/// The launcher runs only within a call of the model. Between calls, the caller may change backend flags for
+/// good.
+std::shared_ptr<void> PlannedEngine::goOnWithBackward() {
+  if (!run || run->stop != runtime::Stop::AfterBackward)
+    return nullptr;
+  habits.betweenCalls = std::chrono::steady_clock::now() - habits.backwardEnd;
+  return run->plan->executor->isPaused() ? launcher.start(run->plan) : nullptr;
+}
+
 ForwardResult PlannedEngine::forwardRecorded(const Inputs &inputs) {
+  const std::shared_ptr<void> launching = goOnWithBackward();
   constexpr Purpose kLoop = Purpose::Loop;
   const c10::Device device = pool.device().where();
   std::optional<Speculation::Call> call;
@@ -91,7 +99,6 @@ ForwardResult PlannedEngine::forwardRecorded(const Inputs &inputs) {
     const auto start = std::chrono::steady_clock::now();
     recording = recordForward(inputs, call ? call->values : inputs, kLoop);
     habits.recording = std::chrono::steady_clock::now() - start;
-    queueBackward(/*mayPause=*/true);
     plan = planFor(inputs, kLoop, std::nullopt, recording.get());
     isRight = guess && run && plan == run->plan && guess->isRight(*recording);
     if (!isRight)

@@ -1,5 +1,6 @@
 #include "frontend/capture/Attention.h"
 
+#include "runtime/SerialKernels.h"
 #include "runtime/Tensors.h"
 
 #include <ATen/Context.h>
@@ -26,6 +27,7 @@ MaskKind classify(const at::Tensor &mask) {
   for (int64_t dim = 0; dim + 2 < mask.dim(); ++dim)
     if (mask.stride(dim) == 0)
       distinct = distinct.narrow(dim, 0, 1);
+  const runtime::SerialKernels serial({static_cast<int64_t>(distinct.nbytes())});
   const bool additive = mask.is_floating_point();
   const at::Tensor visible = additive ? distinct.eq(0) : distinct;
   if (additive && !visible.logical_or(distinct.le(kHidden)).all().item<bool>())

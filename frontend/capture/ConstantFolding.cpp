@@ -1,6 +1,7 @@
 #include "frontend/capture/ConstantFolding.h"
 
 #include "runtime/Operators.h"
+#include "runtime/SerialKernels.h"
 #include "runtime/Tensors.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -87,6 +88,7 @@ std::optional<std::vector<at::Tensor>> foldConstants(const ir::Graph &graph, Wri
   try {
     for (const FoldedCall &call : *recipe) {
       const ir::Node *node = call.node;
+      const runtime::SerialKernels serial(ir::traffic(*node));
       const runtime::Operator op(node->op);
       runtime::Stack stack =
           op.bind(*node, c10::kCPU, [&](size_t index) { return tensorFor(node->operands[index]); });

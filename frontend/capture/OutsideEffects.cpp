@@ -21,15 +21,18 @@ uint64_t unlikelySeed() {
 
 } // namespace
 
-OutsideEffects::OutsideEffects(c10::Device device)
-    : device(device), generator(at::globalContext().defaultGenerator(device)),
-      generatorState(runtime::randomState(device)), seed(unlikelySeed()) {
+OutsideEffects::OutsideEffects(c10::Device device, bool watchesGenerator)
+    : device(device), generator(at::globalContext().defaultGenerator(device)), seed(unlikelySeed()) {
+  if (!watchesGenerator)
+    return;
+  generatorState = runtime::randomState(device);
   const std::scoped_lock lock(generator.mutex());
   generator.set_current_seed(seed);
 }
 
 OutsideEffects::~OutsideEffects() {
-  runtime::setRandomState(device, generatorState);
+  if (generatorState.defined())
+    runtime::setRandomState(device, generatorState);
   for (const auto &[key, write] : written)
     undo(write);
   for (const auto &[weak, storage] : replaced)
@@ -38,6 +41,8 @@ OutsideEffects::~OutsideEffects() {
 }
 
 void OutsideEffects::checkGenerator() {
+  if (!generatorState.defined())
+    return;
   const std::scoped_lock lock(generator.mutex());
   if (generator.current_seed() != seed)
     throw NotPlannable("the model seeds or rewinds the random generator",

@@ -10,7 +10,7 @@ namespace memopt::frontend {
 
 class OutsideEffects {
 public:
-  explicit OutsideEffects(c10::Device device);
+  OutsideEffects(c10::Device device, bool watchesGenerator);
   OutsideEffects(const OutsideEffects &) = delete;
   OutsideEffects &operator=(const OutsideEffects &) = delete;
   ~OutsideEffects();
@@ -38,8 +38,8 @@ private:
 
   c10::Device device;
   at::Generator generator;
-  at::Tensor generatorState;
-  uint64_t seed; ///< A new one after each random call, so that any earlier state shows.
+  at::Tensor generatorState; ///< Undefined unless the generator is watched.
+  uint64_t seed;             ///< A new one after each random call, so that any earlier state shows.
   std::unordered_map<const c10::StorageImpl *, Written> written;
   std::vector<std::pair<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>, c10::Storage>>
       replaced;

@@ -54,6 +54,12 @@ std::optional<ir::Outline> outlineOfSite(const ir::Node &call, size_t place) {
   } else if (llvm::StringRef(call.op).startswith("aten._scaled_dot_product")) { // It pads its rows.
     addQuotients(out, call, 8, {7});
     addQuotients(out, call, 32, {31});
+  } else if (call.op == "aten.constant_pad_nd" &&
+             !call.operands.empty()) { // The padding may follow the size too.
+    const std::vector<ir::Argument> &pads = call.arguments[1].items;
+    const ir::Shape &sizes = call.operands.front().sizes;
+    for (size_t dim = 0; dim < std::min(sizes.size(), pads.size() / 2); ++dim)
+      out.addNumber(sizes[sizes.size() - 1 - dim] + pads[2 * dim].integer + pads[2 * dim + 1].integer);
   } else if (call.op == "aten.arange.start_step") {
     if (ir::integerArgument(call, 2) != 1)
       return std::nullopt;

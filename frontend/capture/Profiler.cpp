@@ -327,9 +327,6 @@ const Profile &Profiler::profileAt(const ir::Graph &graph, const ir::Node &call,
 
 const Profile &Profiler::expect(const ir::Graph &graph, const ir::Node &call,
                                 const runtime::BackendFlags &flags) {
-  constexpr size_t kCallsBetween = 32;
-  if (meanwhile && graph.nodes.size() % kCallsBetween == 0)
-    meanwhile();
   const std::string signature = signatureOf(graph, call, flags);
   auto found = profiles.find(signature);
   if (found == profiles.end()) {

@@ -56,9 +56,6 @@ public:
 
   std::function<void(const ir::Node &)> beforeRun = [](const ir::Node &) {};
 
-  /// If set, `expect` calls it now and then.
-  std::function<void()> meanwhile;
-
   AttentionShapes attentionShapes;
 
   /// If set, it is called before the next call runs, once. It must end in `setScratch`.

@@ -57,7 +57,7 @@ Recorder::Recorder(Profiler &profiler, bool exact)
 
 void Recorder::watch(llvm::function_ref<void()> work) {
   const runtime::FlagScope scope;
-  OutsideEffects watched(device());
+  OutsideEffects watched(device(), watchesGenerator);
   const llvm::SaveAndRestore<OutsideEffects *> watching(effects, &watched);
   work();
   watched.checkGenerator();

@@ -80,6 +80,7 @@ public:
   mutable int64_t valueReads = 0;                       ///< The calls of `knownValue` so far.
   std::unordered_set<const c10::TensorImpl *> deferred; ///< Results that need not be outputs.
   std::unordered_set<const c10::TensorImpl *> cached;   ///< Results that count towards the budget.
+  bool watchesGenerator = true;
   ir::Graph graph;
   std::vector<runtime::StateTensor> constants;
   std::vector<std::pair<ir::Operand, MaskKind>> masks; ///< The attention masks that have been looked at.

@@ -122,6 +122,9 @@ public:
     forward = module.get_method("forward").graph()->copy();
     schema = module.get_method("forward").function().getSchema();
     inlineCalls(forward->block());
+    for (const c10::Symbol kind :
+         {c10::aten::manual_seed, c10::prim::CallMethod, c10::prim::CallFunction, c10::prim::PythonOp})
+      usesGenerator |= !jit::findAllNodes(*forward, kind, /*recurse=*/true).empty();
     const auto toPlaceholder = [this](const at::Tensor &tensor, const std::string &name, bool isParameter) {
       const size_t index = table.add(name, tensor, isParameter);
       if (index == placeholders.size())
@@ -144,6 +147,8 @@ public:
   std::unique_ptr<Binding> bind(Interceptor &interceptor, std::vector<at::Tensor> standIns) override {
     return std::make_unique<Interpreter>(*this, interceptor, std::move(standIns));
   }
+
+  bool mayUseGenerator() const override { return usesGenerator; }
 
   void assign(const std::vector<Assignment> &assignments) override {
     if (!assignments.empty())
@@ -332,6 +337,7 @@ private:
   std::unordered_map<const c10::TensorImpl *, size_t> indices;
   ObjectPtr skeleton;
   std::set<std::string> assigned;
+  bool usesGenerator = false;
 };
 
 } // namespace

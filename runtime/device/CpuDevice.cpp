@@ -66,8 +66,6 @@ public:
     std::visit([](const auto &kernel) { optimizer::runOnHost(kernel); }, work);
   }
 
-  bool isBacklogged(size_t) override { return stress && random() % 2 == 0; }
-
   std::unique_ptr<Event> record(Lane lane, bool) override {
     auto event = std::make_unique<CpuEvent>();
     if (lane == Lane::Compute) {

@@ -85,10 +85,6 @@ public:
   /// Queues an optimizer kernel on the compute lane.
   virtual void launch(const OptimizerWork &work) = 0;
 
-  /// Counts that many more kernels as queued on the compute lane, and tells whether it is so far behind that
-  /// queueing more could block.
-  virtual bool isBacklogged(size_t kernels) = 0;
-
   /// Marks all work queued on `lane` so far. Only timed events can be given to `between`.
   [[nodiscard]] virtual std::unique_ptr<Event> record(Lane lane, bool timed) = 0;
   /// Delays later work on `lane`.

@@ -16,8 +16,7 @@ namespace memopt::runtime {
 /// The lanes must be idle when it is destroyed.
 class OverflowMemory {
 public:
-  /// `ops` gets the operators that come here, each with the most that it has wanted.
-  OverflowMemory(Device &device, std::map<std::string, Bytes> &ops) : device(device), ops(ops) {}
+  explicit OverflowMemory(Device &device) : device(device) {}
 
   std::byte *take(Bytes size) {
     // Sizes that depend on values differ in every step, and must not each get a block of their own.
@@ -41,14 +40,24 @@ public:
       block.taken = false;
   }
 
-  /// A call of `op` has come here for the given time. The user hears, once, of one that keeps coming.
+  /// A call of `op` has come here for the given time.
   void note(const std::string &op, Bytes wanted, int times) {
     // A library may need a run or two to choose its algorithm on a new thread.
     constexpr int kTimesToAnnounce = 3;
-    ops[op] = std::max(ops[op], wanted);
-    if (times == kTimesToAnnounce && device.notice && !std::exchange(announced, true))
-      device.notice(op + " needs more memory for these values than when it was profiled, so it works partly "
-                         "from host memory; --mode paged may be faster");
+    noted[op] = std::max(noted[op], wanted);
+    if (times == kTimesToAnnounce && frequent.empty())
+      frequent = op;
+  }
+
+  /// For the caller's thread. `ops` gets the operators that have come here, each with the most that it has
+  /// wanted. The user hears, once, of one that keeps coming.
+  void report(std::map<std::string, Bytes> &ops) {
+    for (const auto &[op, wanted] : std::exchange(noted, {}))
+      ops[op] = std::max(ops[op], wanted);
+    if (!frequent.empty() && device.notice && !std::exchange(announced, true))
+      device.notice(frequent +
+                    " needs more memory for these values than when it was profiled, so it works partly "
+                    "from host memory; --mode paged may be faster");
   }
 
 private:
@@ -59,7 +68,8 @@ private:
   };
 
   Device &device;
-  std::map<std::string, Bytes> &ops;
+  std::map<std::string, Bytes> noted;
+  std::string frequent; ///< The first operator that has kept coming.
   std::vector<Block> blocks;
   bool announced = false;
 };

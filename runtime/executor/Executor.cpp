@@ -243,13 +243,14 @@ void Executor::begin(Parts parts, std::vector<ir::Span> *trace, bool idle) {
   run = Run{parts, trace, idle};
 }
 
-void Executor::runTo(Stop stop, const Outside &outside, bool mayPause) {
+void Executor::runTo(Stop stop, const Outside &outside) { advance(stop, outside, std::nullopt); }
+
+void Executor::advance(Stop stop, const Outside &outside, std::optional<Pause> pause) {
   auto drain = llvm::make_scope_exit([this] {
     device.drain();
     run.reset();
   });
   store.requireSoundDisk();
-  const bool resumes = isPaused() && run->stop == stop && run->next > 0;
   run->stop = stop;
   run->promised = run->parts;
   run->outside.clear();
@@ -263,15 +264,10 @@ void Executor::runTo(Stop stop, const Outside &outside, bool mayPause) {
     // The compute lane is behind the caller's stream, which may still be writing what is fetched.
     if (!outside.empty())
       device.wait(Lane::ToDevice, *device.record(Lane::Compute, false));
-    const size_t pause = !mayPause || stop == Stop::End ? SIZE_MAX : resumes ? 0 : firstPause();
-    while (run->next < (run->failure ? batches.size() : present().batch)) {
-      Batch &batch = batches[run->next++];
-      queue(batch);
-      if (pause != SIZE_MAX && batch.lane == Lane::Compute && device.isBacklogged(batch.tasks.size()) &&
-          run->next >= pause && !run->failure)
-        break;
-    }
-    if ((stop == Stop::End && !mayPause) || run->failure) {
+    const size_t last = pause ? placeOf(*pause) : present().batch;
+    while (run->next < (run->failure ? batches.size() : last))
+      queue(batches[run->next++]);
+    if ((stop == Stop::End && !pause) || run->failure) {
       end();
       return drain.release();
     }
@@ -315,6 +311,7 @@ void Executor::queue(Batch &batch) {
 void Executor::end() {
   device.synchronize();
   const Run ended = *std::exchange(run, std::nullopt);
+  overflow.report(store.pool.unevenWorkspaces);
   store.requireSoundDisk();
   if (ended.failure)
     std::rethrow_exception(ended.failure);
@@ -338,7 +335,7 @@ void Executor::runBatch(Batch &batch) {
   if (run->idle)
     return runTasks();
   // The first run is a plain one, so that a single step does not pay for recordings.
-  if (batch.recordable && ++batch.runs == 2) {
+  if (batch.recordable && !run->beforeCall && ++batch.runs == 2) {
     const llvm::SaveAndRestore<bool> meanwhile(recording, true);
     batch.recording = device.capture(runTasks);
     batch.recordable = false;
@@ -395,6 +392,8 @@ void Executor::runTask(const Task &task) {
 void Executor::runCall(const Task &task, const PlacedCall &call) {
   if (run->idle)
     return;
+  if (run->beforeCall)
+    run->beforeCall();
   const ir::Node &node = *task.node;
   if (task.savesRandomState)
     randomStates[node.id].first = randomState(device.where());

@@ -42,13 +42,21 @@ public:
   /// Queues the run's nodes up to `stop`, and puts the caller's stream behind those that use `outside`. Only
   /// `Stop::End` waits for the lanes. If a kernel rejects its input the run ends, but a deferred update is
   /// still finished before the `Failure` leaves, so the state stays whole.
-  ///
-  /// With `mayPause` it returns early rather than wait for a device that is far behind, unless the order of
-  /// random numbers or the caller's memory depends on the rest. The run is then paused until `runTo` has been
-  /// called with the same stop and has reached it. No other method may be called meanwhile. On the way to
-  /// `Stop::End` it pauses once all is queued.
-  void runTo(Stop stop, const Outside &outside = {}, bool mayPause = false);
-  bool isPaused() const { return run && run->next < present().batch; }
+  void runTo(Stop stop, const Outside &outside = {});
+
+  /// When a run may pause on its way to a stop.
+  struct Pause {
+    Seconds after{0};            ///< Kernels that take this long are queued first.
+    bool keepsGenerator = false; ///< Nothing else will use the random generator until the stop.
+  };
+
+  /// As `runTo`, but pauses once any thread could queue the rest, and never ends a run that has not failed.
+  /// No method but `goOn` may follow, until `runTo` has been called with the same stop.
+  void startTo(Stop stop, const Outside &outside, Pause pause);
+
+  /// For any one thread: queues more of a paused run, until `mustStop`. A failure is kept for `runTo`.
+  void goOn(const std::atomic<bool> &mustStop, llvm::function_ref<void()> beforeCall) noexcept;
+  bool isPaused() const { return run && (run->failure || run->next < present().batch); }
 
   /// Ends a run where it has stopped. What it has changed in the state still goes home.
   void abandon();
@@ -136,6 +144,7 @@ private:
     std::unique_ptr<Event> origin;
     std::vector<Timed> timed;
     std::exception_ptr failure;
+    llvm::function_ref<void()> beforeCall; ///< Set during `goOn`.
   };
 
   std::optional<ir::BufferId> findPort(llvm::StringRef name) const;
@@ -147,7 +156,8 @@ private:
   void deliver(const Task &offload);
   void deliverTheRest();
   void holdCallerBack();
-  size_t firstPause() const;
+  size_t placeOf(Pause pause) const;
+  void advance(Stop stop, const Outside &outside, std::optional<Pause> pause);
   void queue(Batch &batch);
   void end();
   void addPoisons(std::vector<Task> &tasks) const;
@@ -166,7 +176,7 @@ private:
   std::vector<bool> fetched; ///< By buffer: whether the plan ever prefetches it.
   std::optional<Run> run;
   HostValues hostValues;
-  OverflowMemory overflow{device, store.pool.unevenWorkspaces};
+  OverflowMemory overflow{device};
   bool recording = false;
   /// The generator before and after each random call that will be replayed.
   std::unordered_map<ir::NodeId, std::pair<at::Tensor, at::Tensor>> randomStates;

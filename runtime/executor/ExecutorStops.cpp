@@ -3,7 +3,11 @@
 
 #include "runtime/executor/Executor.h"
 
+#include "ir/Editing.h"
+#include "ir/fusion/Program.h"
+
 #include <llvm/ADT/STLExtras.h>
+#include <llvm/Support/SaveAndRestore.h>
 
 #include <algorithm>
 #include <cstring>
@@ -80,20 +84,48 @@ void Executor::holdCallerBack() {
     device.holdCaller(*fetch);
 }
 
-/// The number of batches that must have been queued before the run may pause on its way to its stop.
-size_t Executor::firstPause() const {
-  const auto mustRunNow = [this](const Task &task) {
-    return (task.node->draw >= 0 && !task.node->replays) || run->outside.contains(task.node->buffer);
+void Executor::startTo(Stop stop, const Outside &outside, Pause pause) { advance(stop, outside, pause); }
+
+/// The number of batches that must have been queued by then.
+size_t Executor::placeOf(Pause pause) const {
+  const auto needsCaller = [&](const Task &task) {
+    const ir::Node &node = *task.node;
+    if (node.kind != NodeKind::Call)
+      return run->outside.contains(node.buffer) || plan.buffers[node.buffer].onDisk;
+    // Any other operator may be written in Python.
+    const bool isNative = !ir::atenName(node).empty() || ir::isBuiltin(node) ||
+                          node.op == fusion::kOperator || node.op == ir::kDecodeWeights;
+    return !isNative || (node.draw >= 0 && !pause.keepsGenerator);
   };
   const auto isOutput = [this](const auto &port) {
     return plan.buffers[port.first].role == ir::Role::Output;
   };
-  size_t count = present().batch;
-  if (run->trace || llvm::any_of(run->outside, isOutput))
-    return count;
-  while (count > run->next && llvm::none_of(batches[count - 1].tasks, mustRunNow))
-    --count;
+  // Backend flags belong to the process, and a model that has set some will do so in its next call too.
+  const auto setsFlags = [](const ir::Node &node) { return !node.flags.empty(); };
+  if (run->trace || llvm::any_of(run->outside, isOutput) || llvm::any_of(plan.nodes, setsFlags))
+    return present().batch;
+  size_t count = run->next;
+  Seconds queued{0};
+  for (size_t index = run->next; index < present().batch; ++index) {
+    const Batch &batch = batches[index];
+    if (queued < pause.after || llvm::any_of(batch.tasks, needsCaller))
+      count = index + 1;
+    for (const Task &task : batch.tasks)
+      queued += batch.lane == Lane::Compute ? task.node->time : Seconds{0};
+  }
   return count;
+}
+
+void Executor::goOn(const std::atomic<bool> &mustStop, llvm::function_ref<void()> beforeCall) noexcept {
+  const llvm::SaveAndRestore<llvm::function_ref<void()>> aside(run->beforeCall, beforeCall);
+  try {
+    const std::shared_ptr<void> active = device.activate();
+    while (run->next < present().batch && !run->failure && !mustStop)
+      queue(batches[run->next++]);
+  } catch (const std::exception &) {
+    run->failure = std::current_exception();
+    run->parts &= kDeferredUpdate;
+  }
 }
 
 void Executor::abandon() {

@@ -59,6 +59,7 @@ public:
     auto *start = static_cast<std::byte *>(address);
     if (start >= workspace && start < workspace + workspaceSize.count)
       return parts.give({start - workspace});
+    llvm::erase_value(taken, start);
     return llvm::is_contained(call.addresses, start) || (overflowed && overflow->give(start));
   }
 
@@ -82,15 +83,28 @@ public:
 private:
   Bytes sizeOf(const ir::Operand &operand) const { return call.graph->buffers[operand.buffer].size; }
 
-  std::byte *place(Bytes size) {
+  /// The unused range of a result of this size, or null.
+  std::byte *takeResult(Bytes size, llvm::function_ref<bool(size_t)> suits) {
     const std::vector<ir::Operand> &operands = call.node->operands;
     for (size_t index = 0; index < operands.size(); ++index)
-      if (call.requests[index] == std::ssize(given) && sizeOf(operands[index]) == size)
-        return call.addresses[index];
+      if (suits(index) && sizeOf(operands[index]) == size &&
+          !llvm::is_contained(taken, call.addresses[index]))
+        return taken.emplace_back(call.addresses[index]);
+    return nullptr;
+  }
+
+  std::byte *place(Bytes size) {
+    if (std::byte *range =
+            takeResult(size, [&](size_t index) { return call.requests[index] == std::ssize(given); }))
+      return range;
     const Bytes offset = parts.take(size);
     if (offset + size <= workspaceSize)
       return workspace + offset.count;
     parts.give(offset);
+    // A kernel that takes another path for this shape may ask for its result sooner or later.
+    if (std::byte *range =
+            takeResult(size, [&](size_t index) { return call.node->operands[index].request >= 0; }))
+      return range;
     beyond += aligned(size);
     wanted = std::max(wanted, offset + beyond);
     return takeOverflow(size);
@@ -102,6 +116,7 @@ private:
   Bytes workspaceSize, beyond;
   FirstFit parts;
   llvm::SmallVector<std::byte *, 8> given; ///< By request.
+  llvm::SmallVector<std::byte *, 4> taken; ///< The results' ranges that are in use.
 };
 
 PlacedCall::PlacedCall(const ir::Graph &graph, const ir::Node &node, std::vector<std::byte *> addresses,

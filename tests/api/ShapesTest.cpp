@@ -3,7 +3,10 @@
 
 #include "tests/api/Harness.h"
 
+#include <ATen/Context.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/dropout.h>
 
 namespace memopt::test {
 namespace {
@@ -49,6 +52,42 @@ TEST_P(Shapes, ThatAreAnnouncedArePlannedDuringTheStepBefore) {
   }
 
   EXPECT_TRUE(near(model.state(), eager.state));
+}
+
+TEST_P(Shapes, ThatAreAnnouncedLeaveDropoutAsItIsAndMayBePaddedToBlocks) {
+  torch::jit::Module module("Padded");
+  const NamedTensors tensors{{"weight", randomFloats({64, 64}, 0, 0.15).requires_grad_()}};
+  module.register_parameter("weight", tensors[0].second, false);
+  module.define(R"(def forward(self, x):
+  x = torch.constant_pad_nd(x, [0, 0, 0, 8 - x.size(0) % 8])
+  for _ in range(30):
+    x = torch.dropout(torch.linear(x, self.weight), 0.2, True).tanh()
+  return x.square().mean()
+)");
+  const Formula formula = [](const NamedTensors &own, const Inputs &inputs) {
+    at::Tensor x = at::constant_pad_nd(inputs[0].toTensor(), {0, 0, 0, 8 - inputs[0].toTensor().size(0) % 8});
+    for (int layer = 0; layer < 30; ++layer)
+      x = at::dropout(at::linear(x, own[0].second), 0.2, true).tanh();
+    return x.square().mean();
+  };
+  const auto batch = [](int64_t rows) { return Inputs{randomFloats({rows, 64}, rows)}; };
+  options.recompute = Recompute::Always;
+  Model model = optimize(module, batch(200), options);
+  Eager eager(tensors, options, formula);
+  int64_t earlier = 0;
+
+  for (int64_t rows = 199; rows > 100; rows -= 7) {
+    earlier = model.report().plansFromTemplates;
+    at::manual_seed(rows);
+    const double loss = model.step(batch(rows), batch(rows - 7)).loss;
+    at::manual_seed(rows);
+    ASSERT_NEAR(loss, eager.step(batch(rows)).loss, kTolerance);
+  }
+
+  const int64_t last = model.report().plansFromTemplates;
+  model.step(batch(101 - 7));
+  EXPECT_EQ(last, earlier + 1);
+  EXPECT_EQ(model.report().plansFromTemplates, last);
 }
 
 TEST_P(Shapes, ThatAreAnnouncedNeedNotComeOrBeValid) {

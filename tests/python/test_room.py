@@ -29,6 +29,21 @@ def test_a_kernel_that_asks_for_more_than_was_profiled_still_runs(device):
     assert len(notices) == 1 and "room_test.greedy needs more memory" in notices[0]
 
 
+@torch.library.custom_op("room_test::direct", mutates_args=())
+def direct(x: torch.Tensor) -> torch.Tensor:
+    """Above 5 it makes its result first, as an embedding's backward kernel does for few indices."""
+    scratch = [] if x.max() > 5 else [x[0] * 2]
+    return x.repeat(8, 1).add_(1 - len(scratch))
+
+
+def test_a_result_that_is_allocated_out_of_turn_still_lands_in_the_arena(device):
+    module = Body(lambda m, x: m.layer(direct(x)), layer=nn.Linear(32, 32))
+    data = [(x * size,) for size, (x,) in zip((1, 9) * 4, batches(8), strict=True)]
+    notices = []
+    train_both(module, data, device, notice=notices.append)
+    assert not notices
+
+
 @pytest.mark.parametrize("amp", ["bf16", "fp16"])
 def test_grouped_products_with_any_loads(device, amp):
     dtype = torch.bfloat16 if amp == "bf16" else torch.float16

@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import time
 
 import pytest
 import torch
@@ -160,6 +161,32 @@ def test_decoding_runs_from_templates(device):
     model = optimize(module, None, device, infer=True)
     assert_close(model.generate(prompt, **options).logits, expected.logits)
     assert model.report().plans_from_templates >= 45
+
+
+def test_a_queued_backward_pass_ignores_the_flags_that_the_next_forward_pass_sets(device):
+    def forward(module, x):
+        if module.switches[0]:
+            torch.use_deterministic_algorithms(True)  # The backward pass of `put` would refuse to run.
+            time.sleep(0.1)
+            torch.use_deterministic_algorithms(False)
+        h = module.first(x)
+        return module.rest(h.put(torch.arange(1, device=x.device), h.new_ones(1)))
+
+    seed()
+    rest = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(20)))
+    module = Body(forward, first=nn.Linear(WIDTH, WIDTH), rest=rest, switches=[False])
+    eager = copy.deepcopy(module).to(device)
+    model = optimize(module, (torch.randn(3, 70, WIDTH),), device)
+    data = sequences(12)
+    for each in (eager, model):
+        optimizer = adamw(each)
+        for step, batch in enumerate(data, 1):
+            each.switches[0] = step > 6
+            call(each, batch, device).square().sum().backward()
+            if step % 6 == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+    assert_same_state(model, eager)
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.2])

@@ -13,8 +13,6 @@
 #include <c10/cuda/CUDAGuard.h>
 #include <llvm/ADT/ScopeExit.h>
 
-#include <deque>
-
 namespace memopt::runtime {
 namespace {
 
@@ -125,7 +123,7 @@ public:
   }
 
   Memory allocatePinned(Bytes size) override {
-    Memory block = allocateHost(size);
+    Memory block = host.allocate(size);
     if (!isPinned(block.get()))
       block = host.pin(size);
     if (!block)
@@ -192,20 +190,6 @@ public:
   void launch(const OptimizerWork &work) override {
     const c10::cuda::CUDAGuard onDevice(index);
     std::visit([this](const auto &kernel) { optimizer::launch(kernel, stream(Lane::Compute)); }, work);
-  }
-
-  bool isBacklogged(size_t kernels) override {
-    // The driver holds about 1,024 launches for a stream, and a call can make several.
-    constexpr size_t kPerMark = 64, kMostWaiting = 512;
-    if (unmarked += kernels; unmarked >= kPerMark) {
-      marks.emplace_back(recordWith(Lane::Compute, cudaEventDisableTiming), unmarked);
-      waiting += std::exchange(unmarked, 0);
-    }
-    for (; waiting >= kMostWaiting && cudaEventQuery(handleOf(*marks.front().first)) != cudaErrorNotReady;
-         marks.pop_front())
-      waiting -= marks.front().second;
-    (void)cudaGetLastError();
-    return waiting >= kMostWaiting;
   }
 
   std::unique_ptr<Event> record(Lane lane, bool timed) override {
@@ -334,8 +318,6 @@ private:
   HostPool host;
   std::optional<HostLane> hostLane;
   std::shared_ptr<Bytes> inArenas = std::make_shared<Bytes>();
-  std::deque<std::pair<std::unique_ptr<Event>, size_t>> marks; ///< Each follows that many kernels.
-  size_t waiting = 0, unmarked = 0;
   bool hostIsBusy = false, hasNoticedPageable = false;
 };
 
