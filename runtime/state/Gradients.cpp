@@ -14,10 +14,10 @@
 namespace memopt::runtime {
 namespace {
 
-at::Tensor gradientsAt(const Memory &memory, const ir::Chunk &chunk, bool wide) {
+at::Tensor gradientsAt(std::byte *memory, const ir::Chunk &chunk, bool wide) {
   const int64_t count = chunk.gradientSize.count / elementSizes(*chunk.format).weight;
-  return tensorAt(memory.get(),
-                  ir::flatView(0, ir::Access::Read, ir::gradientType(*chunk.format, wide), count), c10::kCPU);
+  return tensorAt(memory, ir::flatView(0, ir::Access::Read, ir::gradientType(*chunk.format, wide), count),
+                  c10::kCPU);
 }
 
 /// A run has plain values. Only the 8-bit kernel rounds them as each step must.
@@ -50,12 +50,12 @@ void widenGradients(Store &store, const std::vector<int32_t> &kept) {
       old.emplace_back(&chunk, store.hostCopy(chunk.gradientBuffer(false)));
   store.dropGradients();
 
-  const PlainDispatch plain;
-  for (auto &[chunk, narrow] : old) {
-    gradientsAt(store.hostCopy(chunk->gradientBuffer(true)), *chunk, true)
-        .copy_(gradientsAt(narrow, *chunk, false));
-    narrow.reset();
-  }
+  // Those that will be resident then need no memory on the host.
+  for (const auto &[chunk, narrow] : old)
+    store.declare(chunk->gradientBuffer(true), [chunk = chunk, narrow = narrow](std::byte *wide) {
+      const PlainDispatch plain;
+      gradientsAt(wide, *chunk, true).copy_(gradientsAt(narrow.get(), *chunk, false));
+    });
 }
 
 at::Tensor zeroGradient(const StateTensor &parameter) {
@@ -77,7 +77,7 @@ std::map<std::string, at::Tensor> Store::readGradients(const std::set<std::strin
     const Key key{ir::Role::Gradient, chunk.gradientBuffer(false).name};
     const Memory memory = contents(entries.at(key));
     const at::Tensor all =
-        gradientsAt(memory, chunk, entries.at(key).buffer.size > chunk.gradientBuffer(false).size);
+        gradientsAt(memory.get(), chunk, entries.at(key).buffer.size > chunk.gradientBuffer(false).size);
     const int64_t width = elementSizes(*chunk.format).weight;
     for (const ir::ChunkMember &member : llvm::make_filter_range(chunk.members, isWanted))
       values[member.name]

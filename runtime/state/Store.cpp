@@ -6,6 +6,7 @@
 #include "runtime/ranks/WholeState.h"
 #include "runtime/state/StateValues.h"
 #include "support/Parallel.h"
+#include "support/Shifts.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -255,6 +256,32 @@ void Store::moveToDevice(Entry &entry, Bytes offset) {
   transfer(Direction::ToDevice, entry, entry.host ? std::exchange(entry.host, nullptr).get() : staging.get());
 }
 
+/// Through the host, that would take seconds and as much pinned memory as they are large.
+void Store::shiftResidents(const std::map<const Entry *, Bytes> &wanted) {
+  std::vector<Entry *> moving;
+  std::vector<Shift> shifts;
+  Bytes spare;
+  for (auto &[key, entry] : entries) {
+    const auto offset = wanted.find(&entry);
+    if (offset == wanted.end())
+      continue;
+    spare = std::max(spare, aligned(offset->second + entry.buffer.size));
+    if (entry.buffer.resident && entry.buffer.resident != offset->second) {
+      moving.push_back(&entry);
+      shifts.push_back({*entry.buffer.resident, offset->second, entry.buffer.size});
+    }
+  }
+  for (const ShiftStep &step : orderShifts(shifts, spare, pool.arenaSize())) {
+    Entry &entry = *moving[step.index];
+    if (!step.to) {
+      leaveDevice(entry);
+      continue;
+    }
+    transfer(Direction::ToHost, entry, pool.arena() + step.to->count);
+    entry.buffer.resident = step.to;
+  }
+}
+
 void Store::arrange(llvm::ArrayRef<ir::Buffer> buffers) {
   const PlainDispatch plain;
   std::map<const Entry *, Bytes> wanted;
@@ -262,8 +289,9 @@ void Store::arrange(llvm::ArrayRef<ir::Buffer> buffers) {
     if (buffer.resident && buffer.role != Role::Constant)
       wanted[&entryFor(buffer)] = *buffer.resident;
   for (auto &[key, entry] : entries)
-    if (entry.buffer.resident && (!wanted.contains(&entry) || wanted[&entry] != *entry.buffer.resident))
+    if (entry.buffer.resident && !wanted.contains(&entry))
       leaveDevice(entry);
+  shiftResidents(wanted);
   for (auto &[key, entry] : entries)
     if (wanted.contains(&entry) && !entry.buffer.resident)
       moveToDevice(entry, wanted[&entry]);

@@ -77,6 +77,9 @@ public:
     std::erase_if(entries, [](const auto &entry) { return entry.first.first == ir::Role::Gradient; });
   }
 
+  /// Adds a buffer, unless it is there. `initialise` fills its zeroed memory when it first gets a home.
+  void declare(ir::Buffer buffer, std::function<void(std::byte *)> initialise);
+
   /// The home of a buffer that is not resident. One on the disk moves to the host.
   Memory hostCopy(const ir::Buffer &buffer);
 
@@ -120,7 +123,6 @@ private:
   using Key = std::pair<ir::Role, std::string>;
 
   Entry &entryFor(const ir::Buffer &buffer);
-  void declare(ir::Buffer buffer, std::function<void(std::byte *)> initialise);
   void writeWeights(const ir::Chunk &chunk, std::byte *weights) const;
   void writeMasters(const ir::Chunk &chunk, size_t slice, std::byte *state) const;
   void load(const Entry &entry, std::byte *to);
@@ -131,6 +133,7 @@ private:
   void readFromDisk(const Entry &entry, std::byte *to);
   void writeToDisk(const Entry &entry, const std::byte *from);
   void moveToDevice(Entry &entry, Bytes offset);
+  void shiftResidents(const std::map<const Entry *, Bytes> &wanted);
   Memory contents(const Entry &entry);
   void readChunk(const ir::Chunk &chunk, bool wantsMasters, std::map<std::string, at::Tensor> &values,
                  llvm::function_ref<bool(const ir::ChunkMember &)> isWanted);
