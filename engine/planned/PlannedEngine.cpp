@@ -281,7 +281,7 @@ bool PlannedEngine::canResume(const ForwardPass &given, const BackwardStart &sta
 std::vector<at::Tensor> PlannedEngine::backward(ForwardPass &pass, const std::vector<at::Tensor> &gradients) {
   std::vector<at::Tensor> ofInputs;
   if (run->stop == Stop::AfterForward)
-    ofInputs = resumeBackward(gradients, static_cast<Pass &>(pass).recording.get());
+    ofInputs = resumeBackward(gradients, static_cast<Pass &>(pass).recording);
   step.plan = run->plan;
   step.reached = step.plan->updated;
   ++step.batches;
@@ -289,7 +289,7 @@ std::vector<at::Tensor> PlannedEngine::backward(ForwardPass &pass, const std::ve
 }
 
 std::vector<at::Tensor> PlannedEngine::resumeBackward(const std::vector<at::Tensor> &gradients,
-                                                      const frontend::Recording *recording) {
+                                                      const RecordingPtr &recording) {
   const PlanPtr plan = run->plan;
   const frontend::Captured &captured = plan->compiled.captured;
   const double weight = ranks.share().weight;
@@ -314,13 +314,7 @@ std::vector<at::Tensor> PlannedEngine::resumeBackward(const std::vector<at::Tens
   try {
     runner.writeControls(*plan);
     plan->executor->refresh(ir::kControlsName);
-    // Another new shape is likely to follow, and the launcher can queue the rest while that is recorded.
-    // Until then the device needs work, unless it would catch up anyway.
-    std::optional<runtime::Executor::Pause> pause;
-    if (recording && !run->updates && plan->uses == 0 && mayRunAhead() && !plan->backwardWrites)
-      pause = {.after =
-                   std::min(habits.betweenCalls - plan->forwardTime, plan->backwardTime - habits.recording)};
-    runner.runTo(*plan, Stop::AfterBackward, outside.addresses(), pause);
+    startBackward(outside.addresses(), recording);
   } catch (...) {
     abandonUpdate();
     throw;
@@ -360,6 +354,7 @@ UpdateResult PlannedEngine::update() {
     runner.beginUpdate(plan, step.squares);
   }
   run.reset();
+  spent.clear();
   step.plan.reset();
   habits.batches = std::exchange(step.batches, 0);
   if (plan->executor->isRunning()) {
@@ -397,6 +392,7 @@ void PlannedEngine::abandonUpdate() {
 
 void PlannedEngine::discardGradients() {
   queueBackward();
+  spent.clear();
   step.plan.reset();
   step.batches = 0;
   if (run && run->stop == Stop::AfterBackward)

@@ -105,9 +105,10 @@ private:
   c10::IValue launch(const PlanPtr &plan, const Inputs &inputs, runtime::Parts parts, runtime::Stop stop,
                      bool onDevice, const Inputs *next = nullptr);
   std::vector<at::Tensor> resumeBackward(const std::vector<at::Tensor> &gradients,
-                                         const frontend::Recording *recording);
+                                         const RecordingPtr &recording);
   void applyEffectsOfForward(const Plan &plan);
   void widenFor(const PlanPtr &plan);
+  void startBackward(const runtime::Executor::Outside &outside, const RecordingPtr &recording);
   std::shared_ptr<void> goOnWithBackward();
   void queueBackward();
   void interrupt();
@@ -122,6 +123,9 @@ private:
   int64_t runs = 0;     ///< Numbers the forward passes.
   int64_t variants = 0; ///< The recordings that have differed from an earlier one of their shape.
   StepState step;
+  /// Recordings of the coming update's batches. Freeing one takes a tenth of a batch's time, so it waits for
+  /// the last backward pass, when the caller's thread has nothing else to do.
+  std::vector<RecordingPtr> spent;
   Habits habits;
   bool wide = options.accumulate > 1;
   bool lacksResidents = false; ///< The next training plan is to choose them, as the first one did.

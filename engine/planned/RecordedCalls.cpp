@@ -3,10 +3,27 @@
 
 #include "engine/planned/PlannedEngine.h"
 
+#include "runtime/Tensors.h"
+
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/ScopeExit.h>
 
 namespace memopt::engine {
+namespace {
+
+/// More would take longer to free than a backward pass does to run.
+constexpr size_t kMostSpent = 7;
+
+/// Whether it can be kept without keeping the caller's objects, or much of the caller's memory.
+bool holdsLittle(const frontend::Recording &recording) {
+  constexpr size_t kLittle = 1 << 20;
+  return !recording.backwardHasUserCode() &&
+         llvm::all_of(runtime::tensorsIn(recording.inputs()), [](const at::Tensor &input) {
+           return !input.defined() || (!input.requires_grad() && input.storage().nbytes() <= kLittle);
+         });
+}
+
+} // namespace
 
 PlannedEngine::RecordingPtr PlannedEngine::recordForward(const Inputs &inputs, const Inputs &values,
                                                          Purpose purpose) {
@@ -48,6 +65,28 @@ void PlannedEngine::startDeferredUpdate() {
   runner.runDeferredUpdate(runtime::Stop::AfterForward);
   run = Run{plan, runtime::Stop::AfterForward};
   ++runs;
+}
+
+/// A new shape is likely to be followed by another, so its backward pass pauses if it only accumulates.
+void PlannedEngine::startBackward(const runtime::Executor::Outside &outside, const RecordingPtr &recording) {
+  constexpr runtime::Stop kStop = runtime::Stop::AfterBackward;
+  Plan &plan = *run->plan;
+  const bool mayPause = recording && plan.uses == 0 && mayRunAhead() && !plan.backwardWrites;
+  if (mayPause && !run->updates) {
+    // The device needs work until the next call, unless it would catch up during that anyway.
+    const Seconds ahead =
+        std::min(habits.betweenCalls - plan.forwardTime, plan.backwardTime - habits.recording);
+    runner.runTo(plan, kStop, outside, {{.after = ahead}});
+    if (spent.size() < kMostSpent && holdsLittle(*recording))
+      spent.push_back(recording);
+    return;
+  }
+  if (mayPause && !spent.empty()) {
+    runner.runTo(plan, kStop, outside, runtime::Executor::Pause{});
+    const std::shared_ptr<void> launching = launcher.start(run->plan);
+    spent.clear();
+  }
+  runner.runTo(plan, kStop, outside);
 }
 
 /// The launcher runs only within a call of the model. Between calls, the caller may change backend flags for

@@ -179,7 +179,8 @@ class RecordedSource(EagerSource):
         for node in stand_ins.nodes_behind(results):
             stand_ins.refuse_lost_gradient(node, self._weights)
             hide_context(node)
-        for node in stand_ins.nodes_behind(_C.kept_tensors()):
+        searched = set(map(id, results))
+        for node in stand_ins.nodes_behind([each for each in _C.kept_tensors() if id(each) not in searched]):
             hide_context(node)
         return results
 
