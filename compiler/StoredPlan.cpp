@@ -124,6 +124,7 @@ std::string keyOfSearch(const ir::Graph &logical, const passes::PlanRequest &req
            fixed.offloadedWeightsShare.value_or(-1),
            fixed.offloadedStateShare.value_or(-1),
            fixed.collectiveOrder.value_or(std::vector<int32_t>{}),
+           fixed.deferredUpdates.value_or(std::vector<ir::NodeId>{-1}),
            request.residents.has_value()};
   for (const ir::Buffer &resident : request.residents.value_or(std::vector<ir::Buffer>{}))
     key.push_back({resident.role, resident.name, resident.resident->count, resident.size.count});

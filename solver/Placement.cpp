@@ -161,7 +161,8 @@ void Placer::chooseSites(const PlacementChoice &choice, Placement &placement) co
     const Bytes middle = before + scaled(group->room, 0.5);
     before += group->room;
     UpdateSite &site = placement.sites[group->chunk];
-    site.deferred = (needsStats ? middle : awayBytes - middle) >= earlyBytes && !among(group->room);
+    site.deferred = problem.chunks[group->chunk].deferred.value_or(
+        (needsStats ? middle : awayBytes - middle) >= earlyBytes && !among(group->room));
     site.onHost = !(site.deferred ? deferred : early)(group->room) && suitsHost(*group);
   }
 }

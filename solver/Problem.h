@@ -67,6 +67,7 @@ struct Call {
 /// The updates of one buffer of weights. They run in one place, in this order.
 struct Chunk {
   std::vector<CallIndex> updates;
+  std::optional<bool> deferred; ///< If set, the solver does not choose that.
 };
 
 /// Resident buffers and their ranges.

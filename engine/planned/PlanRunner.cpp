@@ -48,36 +48,48 @@ void PlanRunner::dropExecutors() {
 void PlanRunner::activate(const PlanPtr &plan) {
   if (pending && pending->deferred != plan->deferred)
     runDeferredUpdate();
-  if (!plan->executor)
+  if (!plan->executor) {
+    makeRoom(plan->compiled);
     makeExecutor(plan);
+  }
   if (std::exchange(inArena, plan).lock() != plan)
     plan->executor->loadConstants();
 }
 
-void PlanRunner::makeExecutor(const PlanPtr &plan) {
+void PlanRunner::prepare(const PlanPtr &plan) {
+  if (hasRoomAsItIs(plan->compiled) && model.store.diskBytes() == Bytes{})
+    makeExecutor(plan);
+}
+
+bool PlanRunner::hasRoomAsItIs(const Compiled &plan) const {
+  return plan.summary.arena <= model.pool.arenaSize() && plan.spill <= model.pool.spillSize() &&
+         residentsAmong(plan.planned.buffers) == residentsAmong(model.store.residents());
+}
+
+void PlanRunner::makeRoom(const Compiled &plan) {
   inArena.reset();
-  const ir::Graph &planned = plan->compiled.planned;
-  const Bytes arena = plan->compiled.summary.arena, limit = model.pool.arenaLimit();
+  const Bytes arena = plan.summary.arena, limit = model.pool.arenaLimit();
   if (arena > limit)
     throw Failure("the plan needs " + toString(arena) + ", and this device has " + toString(limit),
                   "lower the budget");
   // An executor holds addresses, so none survives a move of the arena, of a resident or of the spill space.
-  const Bytes spill = plan->compiled.spill;
-  const bool grows = arena > model.pool.arenaSize();
-  const bool moves = grows || residentsAmong(planned.buffers) != residentsAmong(model.store.residents());
-  if (moves || spill > model.pool.spillSize()) {
+  if (!hasRoomAsItIs(plan)) {
     dropExecutors();
     model.pool.releaseSpillSpace(); // The state may need its room.
   }
   // Growing moves every resident, so a model with several plans takes a quarter more than it needs.
-  if (grows) {
+  if (arena > model.pool.arenaSize()) {
     const Bytes size =
         model.pool.arenaSizeFor(cache.size() == 1 ? arena : std::min(limit, arena + Bytes{arena.count / 4}));
     model.store.resizeArena(size);
   }
-  model.store.arrange(planned.buffers);
-  model.pool.spillSpace(spill);
-  plan->executor = std::make_unique<runtime::Executor>(planned, model.store, model.options.cudaGraphs);
+  model.store.arrange(plan.planned.buffers);
+  model.pool.spillSpace(plan.spill);
+}
+
+void PlanRunner::makeExecutor(const PlanPtr &plan) {
+  plan->executor =
+      std::make_unique<runtime::Executor>(plan->compiled.planned, model.store, model.options.cudaGraphs);
   std::erase_if(active, std::mem_fn(&std::weak_ptr<Plan>::expired));
   active.push_back(plan);
 }

@@ -19,6 +19,8 @@ public:
 
   /// Gives `plan` an executor, and the store the arena and the residents that it needs.
   void activate(const PlanPtr &plan);
+  /// Gives `plan` its executor while another plan is running, unless that would move anything.
+  void prepare(const PlanPtr &plan);
   void dropExecutors();
 
   /// The profiler is about to use the arena.
@@ -53,6 +55,8 @@ public:
   std::string timeline() const;
 
 private:
+  bool hasRoomAsItIs(const Compiled &plan) const;
+  void makeRoom(const Compiled &plan);
   void makeExecutor(const PlanPtr &plan);
 
   ModelContext &model;

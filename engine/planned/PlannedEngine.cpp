@@ -120,8 +120,8 @@ bool PlannedEngine::isWorthPlanningAhead(const Inputs &next) {
 void PlannedEngine::planAhead(const Inputs &next) {
   const StepKind kind = kindToPlan(Purpose::Train);
   try {
-    cache.insert(cache.keyOf(next, Purpose::Train, kind, compiler.source()),
-                 compiler.fromTemplate(next, kind), nullptr);
+    runner.prepare(cache.insert(cache.keyOf(next, Purpose::Train, kind, compiler.source()),
+                                compiler.fromTemplate(next, kind), nullptr));
   } catch (const std::exception &) { // NOLINT(bugprone-empty-catch)
   }
 }

@@ -32,11 +32,20 @@ MaskKind classify(const at::Tensor &mask) {
   const at::Tensor visible = additive ? distinct.eq(0) : distinct;
   if (additive && !visible.logical_or(distinct.le(kHidden)).all().item<bool>())
     return MaskKind::Other;
-  if (visible.all().item<bool>())
+  // This runs for each new shape, and LibTorch's kernels for truth values would take milliseconds.
+  const at::Tensor dense = visible.contiguous();
+  const llvm::StringRef bytes(static_cast<const char *>(dense.const_data_ptr()), dense.nbytes());
+  if (!bytes.contains('\0'))
     return MaskKind::HidesNothing;
-  const bool square = mask.dim() >= 2 && mask.size(-1) == mask.size(-2);
-  return square && visible.equal(visible.new_ones(visible.sizes()).tril_()) ? MaskKind::Causal
-                                                                            : MaskKind::Other;
+  if (mask.dim() < 2 || mask.size(-1) != mask.size(-2))
+    return MaskKind::Other;
+  const size_t length = mask.size(-1);
+  const std::string diagonals = std::string(length, 1) + std::string(length, 0);
+  for (size_t row = 0; row * length < bytes.size(); ++row)
+    if (bytes.substr(row * length, length) !=
+        llvm::StringRef(diagonals).substr(length - 1 - row % length, length))
+      return MaskKind::Other;
+  return MaskKind::Causal;
 }
 
 MaskKind kindOf(Recorder &recorder, const at::Tensor &mask) {

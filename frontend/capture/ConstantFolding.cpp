@@ -1,5 +1,6 @@
 #include "frontend/capture/ConstantFolding.h"
 
+#include "ir/Editing.h"
 #include "runtime/Operators.h"
 #include "runtime/SerialKernels.h"
 #include "runtime/Tensors.h"
@@ -54,6 +55,15 @@ std::optional<std::vector<FoldedCall>> recipeFor(const ir::Graph &graph, Writers
   return recipe;
 }
 
+/// Whether a kernel's result has memory of its own that can serve as the whole buffer of `view`.
+bool fillsBuffer(const at::Tensor &result, const ir::Operand &view, const ir::Graph &graph) {
+  const ir::Operand made = runtime::viewOf(result);
+  const Bytes size = graph.buffers[view.buffer].size;
+  return result.is_cpu() && result.storage().use_count() == 1 && made.dtype == view.dtype &&
+         ir::sameLayout(made, view) && std::cmp_equal(result.storage().nbytes(), size.count) &&
+         std::cmp_equal(result.nbytes(), size.count);
+}
+
 } // namespace
 
 bool isFoldable(const ir::Graph &graph, WritersOf writersOf, const ir::Operand &view,
@@ -96,8 +106,10 @@ std::optional<std::vector<at::Tensor>> foldConstants(const ir::Graph &graph, Wri
       // The host's kernel may lay a result out differently, and later views assume the device's layout.
       const std::vector<at::Tensor> results = runtime::tensorsIn(stack);
       for (const ir::Operand &operand : node->operands)
-        if (operand.result >= 0)
-          tensorFor(operand).copy_(results.at(operand.result));
+        if (operand.result >= 0 && fillsBuffer(results.at(operand.result), operand, graph))
+          storages[operand.buffer] = results[operand.result].storage();
+        else if (operand.result >= 0)
+          tensorFor(operand).copy_(results[operand.result]);
       for (ir::BufferId id : call.lastUses)
         storages.erase(id);
     }

@@ -161,6 +161,9 @@ solver::Problem makeProblem(const Graph &logical, const PlanRequest &request) {
          logical.nodes[problem.backwardBegin].phase == Phase::Forward)
     ++problem.backwardBegin;
   groupUpdates(logical, problem);
+  if (const auto &deferred = request.constraints.deferredUpdates)
+    for (solver::Chunk &chunk : problem.chunks)
+      chunk.deferred = std::ranges::binary_search(*deferred, logical.nodes[chunk.updates.front()].id);
   if (request.residents)
     problem.residents = translateResidents(logical, *request.residents);
   return problem;

@@ -42,6 +42,15 @@ llvm::Error checkMinimum(const Graph &logical, const solver::Problem &problem, B
 
 } // namespace
 
+std::vector<NodeId> deferredUpdates(const Graph &planned) {
+  std::vector<NodeId> labels;
+  for (const Node &node : planned.nodes)
+    if (node.deferred)
+      labels.push_back(node.id);
+  llvm::sort(labels);
+  return labels;
+}
+
 std::vector<int32_t> collectiveOrder(const Graph &planned) {
   std::vector<int32_t> tags;
   for (const Node &node : planned.nodes)

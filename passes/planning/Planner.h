@@ -20,7 +20,13 @@ struct Constraints {
   std::optional<double> offloadedStateShare;   ///< The same for the optimizer's state.
   /// The `collectiveOrder` of the plan that another rank follows.
   std::optional<std::vector<int32_t>> collectiveOrder;
+  /// The `deferredUpdates` of a plan that this one alternates with. Each can then make those that the other
+  /// has left.
+  std::optional<std::vector<ir::NodeId>> deferredUpdates;
 };
+
+/// Their labels, in ascending order.
+std::vector<ir::NodeId> deferredUpdates(const ir::Graph &planned);
 
 /// The tags of a plan's gathers and reductions, in its order. A chunk that is gathered again appears twice.
 std::vector<int32_t> collectiveOrder(const ir::Graph &planned);

@@ -7,6 +7,7 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/dropout.h>
+#include <llvm/ADT/StringRef.h>
 
 namespace memopt::test {
 namespace {
@@ -135,16 +136,18 @@ TEST_P(Shapes, ThatAreShortGetAPlanThatMovesLess) {
   tighten(0.2, 2000);
   Model model = optimizeFor(2000);
   Eager eager(net.tensors, options);
-  const auto copiesAndReplaysFor = [&](int64_t rows) {
+  const auto activationCopiesFor = [&](int64_t rows) {
     model.traceNextStep();
     trainAlike(model, eager, {rows});
-    return model.timeline().size();
+    return llvm::StringRef(model.timeline()).count("\"activation\"");
   };
-  const size_t inTheLargePlan = copiesAndReplaysFor(60);
+  const size_t inTheLargePlan = activationCopiesFor(60);
 
   trainAlike(model, eager, {59, 58, 57, 56, 55, 54, 52, 51, 50, 49, 48, 47});
 
-  EXPECT_LT(copiesAndReplaysFor(53), inTheLargePlan * 0.9);
+  EXPECT_LT(activationCopiesFor(53), inTheLargePlan / 2);
+  trainAlike(model, eager, {2000, 46, 1500, 45});
+  EXPECT_TRUE(near(model.state(), eager.state));
 }
 
 TEST_P(Shapes, OneThatIsTooLargeLeavesTheModelUsable) {

@@ -48,6 +48,19 @@ TEST_P(RandomStep, HasAVerifiedPlanNoFasterThanTheBoundFromTheMinimumUp) {
   }
 }
 
+TEST_P(RandomStep, CanDeferTheUpdatesThatAnotherPlanDefers) {
+  request.budget = budgetAt(2);
+  const Graph other = mustPlan(logical, request);
+  request.budget = budgetAt(5);
+  llvm::copy_if(other.buffers, std::back_inserter(request.residents.emplace()),
+                [](const Buffer &buffer) { return buffer.resident.has_value(); });
+  request.constraints.deferredUpdates = passes::deferredUpdates(other);
+
+  const Graph planned = mustPlan(logical, request);
+
+  EXPECT_EQ(passes::deferredUpdates(planned), passes::deferredUpdates(other));
+}
+
 TEST_P(RandomStep, MovesOnlyInputsAndOutputsWhenItFits) {
   request.budget = footprint.resident;
   request.recomputation = Recompute::Auto;

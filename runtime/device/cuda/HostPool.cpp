@@ -7,7 +7,6 @@
 
 #include <cstring>
 #include <map>
-#include <mutex>
 
 namespace memopt::runtime {
 namespace {
@@ -31,6 +30,7 @@ HostPool::HostPool(c10::DeviceIndex gpu, const GpuTraits &traits)
     : gpu(gpu), traits(traits), blocks(std::make_shared<Blocks>()) {}
 
 Memory HostPool::allocate(Bytes size) {
+  const std::scoped_lock lock(allocating);
   if (size * 4 > kPinnedSlab)
     return pinOrMap(size);
   if (!slab || slabUsed + aligned(size) > kPinnedSlab) {
@@ -57,6 +57,7 @@ Memory HostPool::pinOrMap(Bytes size) {
 }
 
 Memory HostPool::pin(Bytes size) {
+  const std::scoped_lock alone(allocating);
   if (traits.pinnedLimit && pinnedBytes() + size > *traits.pinnedLimit)
     return nullptr;
   Memory block = askDriver(size);

@@ -4,9 +4,11 @@
 
 #include "runtime/device/cuda/Gpu.h"
 
+#include <mutex>
+
 namespace memopt::runtime {
 
-/// Its blocks are zeroed, and may outlive it.
+/// Its blocks are zeroed, and may outlive it. Any thread may ask for one.
 class HostPool {
 public:
   HostPool(c10::DeviceIndex gpu, const GpuTraits &traits);
@@ -30,7 +32,8 @@ private:
 
   c10::DeviceIndex gpu;
   GpuTraits traits;
-  std::shared_ptr<Blocks> blocks; ///< Shared with the blocks' deleters.
+  std::shared_ptr<Blocks> blocks;  ///< Shared with the blocks' deleters.
+  std::recursive_mutex allocating; ///< Guards what follows.
   Memory slab;
   Bytes slabUsed;
   Memory reserve;
