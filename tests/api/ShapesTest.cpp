@@ -7,7 +7,8 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/dropout.h>
-#include <llvm/ADT/StringRef.h>
+
+#include <regex>
 
 namespace memopt::test {
 namespace {
@@ -139,7 +140,9 @@ TEST_P(Shapes, ThatAreShortGetAPlanThatMovesLess) {
   const auto activationCopiesFor = [&](int64_t rows) {
     model.traceNextStep();
     trainAlike(model, eager, {rows});
-    return llvm::StringRef(model.timeline()).count("\"activation\"");
+    const std::string timeline = model.timeline();
+    const std::regex name("\"activation\"");
+    return std::distance(std::sregex_iterator(timeline.begin(), timeline.end(), name), {});
   };
   const size_t inTheLargePlan = activationCopiesFor(60);
 
