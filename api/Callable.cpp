@@ -112,8 +112,7 @@ void running::defer(const at::Tensor &result) {
 }
 
 void running::keepWithinBudget(const at::Tensor &result) {
-  if (auto *recorder = dynamic_cast<frontend::Recorder *>(&callersInterceptor()))
-    recorder->cached.insert(result.unsafeGetTensorImpl());
+  callersInterceptor().cached.insert(result.unsafeGetTensorImpl());
 }
 
 void running::track(const at::Tensor &tensor) {

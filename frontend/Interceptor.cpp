@@ -38,6 +38,7 @@ void Interceptor::intercept(llvm::function_ref<void()> work) {
   outerNode = torch::autograd::get_current_node().get();
   module.clear();
   writeCounts.clear();
+  cached.clear();
   failure = nullptr;
   try {
     const c10::impl::IncludeDispatchKeyGuard keys(interceptionKeys());

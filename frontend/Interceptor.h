@@ -51,7 +51,8 @@ public:
   const bool exact;   ///< Make no rewrite that changes rounding.
   WorkingCopies workingCopies;
   StorageLayouts layouts;
-  std::optional<KeptTensors> kept; ///< Set if the model runs in every call.
+  std::optional<KeptTensors> kept;                    ///< Set if the model runs in every call.
+  std::unordered_set<const c10::TensorImpl *> cached; ///< Results of this pass that count towards the budget.
 
 protected:
   /// The model has asked for the address of a tensor's data. `cause` says so.

@@ -139,8 +139,10 @@ PagedEngine::Outcome PagedEngine::runBatch(const Inputs &inputs, Purpose purpose
     refuseReplacedData(leaves);
     if (purpose == Purpose::Train)
       outcome.result = frontend::lossIn(outcome.result);
+    const std::vector<at::Tensor> results = runtime::tensorsIn(outcome.result);
+    for (const at::Tensor &result : results)
+      outcome.isCache.push_back(run.cached.contains(result.unsafeGetTensorImpl()));
     if (how.train) {
-      const std::vector<at::Tensor> results = runtime::tensorsIn(outcome.result);
       for (const at::Tensor &result : results)
         outcome.differentiable.push_back(result.defined() && result.requires_grad());
       outcome.backward.emplace(results, leaves, runtime::tensorsIn(arguments));
@@ -235,9 +237,23 @@ void PagedEngine::rehearse(const Inputs &inputs, Purpose purpose) {
   rehearsalTime = std::chrono::steady_clock::now() - start;
 }
 
-c10::IValue PagedEngine::toDevice(const c10::IValue &value) const {
-  return runtime::mapTensors(value, [this](const at::Tensor &tensor) {
-    return tensor.defined() ? tensor.to(pool.device().where()) : tensor;
+c10::IValue PagedEngine::resultOnDevice(const Outcome &outcome) const {
+  std::vector<Bytes> sizes;
+  const std::vector<at::Tensor> results = runtime::tensorsIn(outcome.result);
+  for (const auto &[tensor, isCache] : llvm::zip(results, outcome.isCache))
+    if (isCache)
+      sizes.push_back({static_cast<int64_t>(tensor.nbytes())});
+  const std::vector<c10::Storage> storages = pool.caches().take(sizes);
+  auto storage = storages.begin();
+  auto isCache = outcome.isCache.begin();
+  runtime::Device &device = pool.device();
+  return runtime::mapTensors(outcome.result, [&](const at::Tensor &tensor) {
+    if (!*isCache++)
+      return tensor.defined() ? tensor.to(device.where()) : tensor;
+    device.copy(Lane::Compute, runtime::Direction::ToDevice, storage->mutable_data(), tensor.const_data_ptr(),
+                {static_cast<int64_t>(tensor.nbytes())});
+    device.synchronize();
+    return runtime::tensorOn(*storage++, runtime::viewOf(tensor));
   });
 }
 
@@ -256,7 +272,7 @@ ForwardResult PagedEngine::forward(const Inputs &inputs, Purpose purpose) {
   if (purpose == Purpose::Train)
     pass->seeds = seedsFor(outcome);
   pass->differentiable = std::move(outcome.differentiable);
-  return {purpose == Purpose::Train ? outcome.result : toDevice(outcome.result), std::move(pass)};
+  return {purpose == Purpose::Train ? outcome.result : resultOnDevice(outcome), std::move(pass)};
 }
 
 bool PagedEngine::canResume(const ForwardPass &pass, const BackwardStart &) const {
@@ -349,7 +365,7 @@ ForwardResult PagedEngine::evaluate(const Inputs &inputs, Purpose purpose, bool 
   active.reset();
   compiler.source().assign(outcome.assignments);
   finishStep(purpose);
-  return {onDevice ? toDevice(outcome.result) : outcome.result, nullptr};
+  return {onDevice ? resultOnDevice(outcome) : outcome.result, nullptr};
 }
 
 Report PagedEngine::report() const {

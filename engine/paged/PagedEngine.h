@@ -46,6 +46,7 @@ private:
   struct Outcome {
     c10::IValue result; ///< On the host. For `Purpose::Train`, the loss.
     std::vector<frontend::Assignment> assignments;
+    std::vector<bool> isCache;        ///< For each tensor in the result.
     std::vector<bool> differentiable; ///< Only in training, like the next.
     std::optional<frontend::BackwardPass> backward;
   };
@@ -58,7 +59,7 @@ private:
   void refuseReplacedData(const std::vector<at::Tensor> &leaves) const;
   void finishStep(Purpose purpose);
   void noteStatistics();
-  c10::IValue toDevice(const c10::IValue &value) const;
+  c10::IValue resultOnDevice(const Outcome &outcome) const;
   std::vector<at::Tensor> runBackward(const frontend::BackwardPass &pass,
                                       const std::vector<at::Tensor> &gradients);
   std::vector<at::Tensor> seedsFor(const Outcome &outcome) const;

@@ -79,7 +79,6 @@ public:
   std::optional<InputValues> inputs;                    ///< Set if the graph is for this call alone.
   mutable int64_t valueReads = 0;                       ///< The calls of `knownValue` so far.
   std::unordered_set<const c10::TensorImpl *> deferred; ///< Results that need not be outputs.
-  std::unordered_set<const c10::TensorImpl *> cached;   ///< Results that count towards the budget.
   bool watchesGenerator = true;
   ir::Graph graph;
   std::vector<runtime::StateTensor> constants;

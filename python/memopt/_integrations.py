@@ -6,6 +6,7 @@ import importlib.util
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -18,11 +19,14 @@ from memopt._adamw import AdamW
 from memopt._errors import Error
 from memopt._operators import new_tensors_on_host
 from memopt._optimizers import adopt
+from memopt._sources._call import CACHES
 from memopt._sources._patches import Patches
+from memopt._sources._source import Source
 from memopt._store import Store
 from memopt._stored import StoredGradient, StoredParameter, StoredTensor
 
 ORIGINALS = WeakIdKeyDictionary()  # For each parameter that has been copied, a reference to the store.
+GENERATING: ContextVar[Source | None] = ContextVar("generating", default=None)
 TORCHAO_QUANTIZER = "transformers.quantizers.quantizer_torchao"
 
 
@@ -89,6 +93,28 @@ def get_total_norm(
             tensors = [each for each in tensors if id(each) not in own]
             tensors.insert(0, torch.tensor(store.model.gradient_norm(), device=store.device))
     return old(tensors, norm_type, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def reordering_caches_in(source: Source) -> Iterator[None]:
+    """Beam search copies the key-value cache between the model's calls, which would be outside the budget."""
+    if CACHES in sys.modules:
+        install_in_caches()
+    token = GENERATING.set(source)
+    try:
+        yield
+    finally:
+        GENERATING.reset(token)
+
+
+@functools.cache
+def install_in_caches() -> None:
+    def reorder(old: Callable[..., None], *args: Any, **kwargs: Any) -> Any:
+        if source := GENERATING.get():
+            return source.call(source.root, "reorder_cache", old, args, kwargs)
+        return old(*args, **kwargs)
+
+    wrap(sys.modules[CACHES].Cache, "reorder_cache", reorder)
 
 
 @functools.cache

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from test_templates import language_model
-from twins import assert_close, optimize
+from twins import MODES, assert_close, optimize
 
 MIB = 1 << 20
 OPTIONS = {"max_new_tokens": 12, "min_new_tokens": 12, "output_logits": True, "return_dict_in_generate": True}
@@ -29,7 +29,6 @@ def test_it_lies_on_the_device_only_where_the_budget_has_room(budget, beams, dev
     module, tokens = language_model(num_hidden_layers=16).eval(), prompts(device, 16 // beams)
     expected = copy.deepcopy(module).to(device).generate(tokens, num_beams=beams, **OPTIONS)
     model = optimize(module, None, device, infer=True, budget=budget)
-    allocated = torch.cuda.memory_allocated() if device == "cuda" else 0
     result = model.generate(tokens, num_beams=beams, **OPTIONS)
 
     assert_close(result.logits, expected.logits)
@@ -37,8 +36,27 @@ def test_it_lies_on_the_device_only_where_the_budget_has_room(budget, beams, dev
     assert cache_bytes(result) > 6 * MIB
     assert model.report().peak_bytes <= budget
     assert (model.report().peak_bytes > cache_bytes(result)) == (budget == 256 * MIB)
-    if device == "cuda" and beams == 1:
-        assert torch.cuda.memory_allocated() - allocated < MIB
+
+
+@MODES
+@pytest.mark.parametrize("how", [{}, {"num_beams": 2}, {"cache_implementation": "static"}], ids=str)
+def test_no_copy_of_it_comes_from_torchs_allocator(how, mode, device):
+    module, tokens = language_model(num_hidden_layers=16).eval(), prompts(device)
+    options = OPTIONS | how | {"max_new_tokens": 4, "min_new_tokens": 4, "disable_compile": True}
+    expected = copy.deepcopy(module).to(device).generate(tokens, **options)
+    model = optimize(module, None, device, infer=True, budget=24 * MIB, mode=mode)
+    model.generate(tokens, **options)
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        allocated = torch.cuda.memory_allocated()
+
+    result = model.generate(tokens, **options)
+
+    if device == "cuda":
+        assert torch.cuda.max_memory_allocated() - allocated < cache_bytes(result) / 4
+    assert not any(each.untyped_storage().resizable() for layer in cache_of(result) for each in layer)
+    assert_close(result.logits, expected.logits)
+    assert_close(cache_of(result), cache_of(expected))
 
 
 def test_it_gives_way_to_a_larger_plan_and_outlives_the_model(device):

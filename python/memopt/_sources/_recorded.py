@@ -176,6 +176,7 @@ class RecordedSource(EagerSource):
         inside = Snapshot(box, with_variables=False)
         results += inside.tensors
         run.cached = set(map(id, tensors_in_caches(inside.objects + call.inputs.objects)))
+        run.cached |= {id(new) for index, new in run.written.items() if id(call.tensors[index]) in run.cached}
         for node in stand_ins.nodes_behind(results):
             stand_ins.refuse_lost_gradient(node, self._weights)
             hide_context(node)
