@@ -277,11 +277,21 @@ void Compiler::record(const std::function<void()> &freeArena, llvm::function_ref
   profiler->guesses = true;
   profiler->largestUsable = roomBesideResidents();
   const std::shared_ptr<void> preparing = progress.begin();
+  std::exception_ptr failure; // A capture may start again after a failure, and must not get past this one.
   profiler->findScratch = [&] {
-    freeArena();
+    if (failure)
+      std::rethrow_exception(failure);
+    try {
+      freeArena();
+    } catch (...) {
+      failure = std::current_exception();
+      throw;
+    }
     lendScratch();
   };
   work();
+  if (failure)
+    std::rethrow_exception(failure);
 }
 
 std::shared_ptr<frontend::Recording> Compiler::recordForward(const Inputs &inputs, const Inputs &values,

@@ -20,6 +20,7 @@ struct Plan {
   std::vector<ir::Buffer> written;             ///< The state that the model itself changes.
   bool writesWeights = false;                  ///< Some of that is parameters.
   bool backwardWrites = false;                 ///< The backward pass changes some of that.
+  bool setsFlags = false;                      ///< The model changes backend flags.
   Seconds forwardTime{0}, backwardTime{0};     ///< Of the kernels, in the plan that it has been fitted into.
   std::unique_ptr<runtime::Executor> executor; ///< Set while the store is arranged for this plan.
 };
@@ -56,12 +57,13 @@ public:
 
   /// The plan for the example inputs, which is the first and is never evicted.
   const PlanPtr &example() const { return plans.front(); }
+  bool hasSeenFlagsSet() const { return flagsWereSet; }
   size_t size() const { return plans.size(); }
 
 private:
   std::vector<PlanPtr> plans;
   int64_t uses = 0, epoch = 0;
-  bool keysStorages = false;
+  bool keysStorages = false, flagsWereSet = false;
 };
 
 } // namespace memopt::compiler

@@ -9,8 +9,10 @@ std::shared_ptr<void> Launcher::start(const compiler::PlanPtr &paused) {
   thread->push([this, &executor = *plan->executor, &flags = plan->compiled.captured.flags] {
     // Backend flags belong to the process, and the model that is being recorded may change them for a while.
     const auto awaitFlags = [&] {
-      while (!mustStop && runtime::BackendFlags::current() != flags)
+      while (!mustStop && !runtime::BackendFlags::current().changesFrom(flags).empty()) {
+        metOtherFlags = true;
         std::this_thread::sleep_for(runtime::kCounterPoll);
+      }
     };
     executor.goOn(mustStop, awaitFlags);
   });

@@ -17,9 +17,12 @@ public:
   /// Leaves the run paused, wherever it has got to.
   void stop();
 
+  /// Whether it has had to wait for backend flags. It cannot rule out that they change under a kernel.
+  bool hasMetOtherFlags() const { return metOtherFlags; }
+
 private:
   compiler::PlanPtr plan; ///< Set while the thread has a run.
-  std::atomic<bool> mustStop = false;
+  std::atomic<bool> mustStop = false, metOtherFlags = false;
   std::optional<runtime::Worker> thread; ///< It stays, since libraries keep handles and caches by thread.
 };
 

@@ -1,6 +1,5 @@
 #include "engine/planned/PlannedEngine.h"
 
-#include "engine/planned/OutsideMemory.h"
 #include "engine/planned/PlanReport.h"
 #include "ir/UpdateCalls.h"
 #include "runtime/Tensors.h"
@@ -111,7 +110,7 @@ bool PlannedEngine::isWorthPlanningAhead(const Inputs &next) {
   const auto isDense = [](const at::Tensor &tensor) {
     return !tensor.defined() || (tensor.layout() == c10::kStrided && !tensor.is_nested());
   };
-  return mayRunAhead() && compiler.hasTemplates() && llvm::all_of(runtime::tensorsIn(next), isDense) &&
+  return mayUseLauncher() && compiler.hasTemplates() && llvm::all_of(runtime::tensorsIn(next), isDense) &&
          !cache.has(cache.keyOf(next, Purpose::Train, kindToPlan(Purpose::Train), compiler.source()));
 }
 
@@ -143,10 +142,9 @@ void PlannedEngine::dropPlans() {
   lacksResidents = true;
 }
 
-/// Runs `plan` up to `stop`, and returns the model's result. That reaches the host only at `Stop::End`,
-/// and only a run that goes so far may have the `next` batch planned meanwhile.
+/// Runs `plan` up to `stop`, and returns the model's result. That reaches the host only at `Stop::End`.
 c10::IValue PlannedEngine::launch(const PlanPtr &plan, const Inputs &inputs, runtime::Parts parts, Stop stop,
-                                  bool onDevice, const Inputs *next) {
+                                  bool onDevice, Overlap overlap) {
   const frontend::Captured &captured = plan->compiled.captured;
   OutsideMemory outside(plan->compiled.planned, pool.device().where());
   runner.activate(plan);
@@ -162,11 +160,16 @@ c10::IValue PlannedEngine::launch(const PlanPtr &plan, const Inputs &inputs, run
       !ranks.share().isIdle()) // Backward may read them again, after the caller has changed them.
     outside.borrowInputs(captured.inputs, runtime::tensorsIn(inputs));
   runner.begin(*plan, inputs, parts, outside.addresses());
-  if (next) {
+  if (overlap.records) {
+    runner.runTo(*plan, stop, outside.addresses(), {{.keepsOutside = true}});
+    resultsOfGuess.emplace(std::move(outside));
+    return result;
+  }
+  if (overlap.next) {
     runner.runTo(*plan, stop, outside.addresses(),
-                 {{.keepsGenerator = !compiler.source().mayUseGenerator()}});
+                 {{.keepsGenerator = !compiler.source().mayUseGenerator(), .keepsOutside = true}});
     const std::shared_ptr<void> launching = launcher.start(plan);
-    planAhead(*next);
+    planAhead(*overlap.next);
   }
   runner.runTo(*plan, stop, outside.addresses());
   return onDevice ? result : PlanRunner::readResult(*plan);
@@ -189,7 +192,7 @@ ForwardResult PlannedEngine::evaluate(const Inputs &inputs, Purpose purpose, boo
       compiler.source().runsInEveryCall() ? recordForward(inputs, inputs, purpose) : nullptr;
   const PlanPtr plan = planFor(inputs, purpose, std::nullopt, recording.get());
   const c10::IValue result =
-      launch(plan, recording ? recording->inputs() : inputs, runtime::kModel, Stop::End, onDevice);
+      launch(plan, recording ? recording->inputs() : inputs, runtime::kModel, Stop::End, onDevice, {});
   return finishForward(ranks.share().isIdle() ? withoutRows(result, ranks.share()) : result, *plan,
                        recording);
 }
@@ -209,15 +212,15 @@ ForwardResult PlannedEngine::forward(const Inputs &inputs, Purpose purpose) {
     return forwardRecorded(inputs);
   interrupt();
   const PlanPtr plan = planFor(inputs, purpose);
-  return finishForward(startRun(plan, inputs, purpose), *plan, nullptr);
+  return finishForward(startRun(plan, inputs, purpose, {}), *plan, nullptr);
 }
 
 ForwardResult PlannedEngine::forwardWithLoss(const Inputs &inputs, const Inputs *next) {
   interrupt();
   const PlanPtr plan = planFor(inputs, Purpose::Train);
   return finishForward(
-      startRun(plan, inputs, Purpose::Train, next && isWorthPlanningAhead(*next) ? next : nullptr), *plan,
-      nullptr);
+      startRun(plan, inputs, Purpose::Train, {.next = next && isWorthPlanningAhead(*next) ? next : nullptr}),
+      *plan, nullptr);
 }
 
 std::unique_ptr<ForwardPass> PlannedEngine::repeat(const ForwardPass &pass, const Inputs &inputs,
@@ -225,13 +228,13 @@ std::unique_ptr<ForwardPass> PlannedEngine::repeat(const ForwardPass &pass, cons
   interrupt();
   const RecordingPtr &recording = static_cast<const Pass &>(pass).recording;
   const PlanPtr plan = planFor(inputs, Purpose::Loop, start, recording.get());
-  return finishForward(startRun(plan, recording ? recording->inputs() : inputs, Purpose::Loop), *plan,
+  return finishForward(startRun(plan, recording ? recording->inputs() : inputs, Purpose::Loop, {}), *plan,
                        recording)
       .pass;
 }
 
 c10::IValue PlannedEngine::startRun(const PlanPtr &plan, const Inputs &inputs, Purpose purpose,
-                                    const Inputs *next) {
+                                    Overlap overlap) {
   const bool loops = purpose == Purpose::Loop;
   const bool differs = step.plan && step.reached != plan->updated;
   if (differs && !loops)
@@ -249,7 +252,7 @@ c10::IValue PlannedEngine::startRun(const PlanPtr &plan, const Inputs &inputs, P
   c10::IValue result;
   try {
     result = launch(plan, inputs, runtime::kModel | (updates ? runtime::kUpdate : 0), stop,
-                    /*onDevice=*/loops, next);
+                    /*onDevice=*/loops, overlap);
   } catch (...) {
     if (!loops)
       abandonUpdate();
@@ -332,21 +335,25 @@ std::vector<at::Tensor> PlannedEngine::resumeBackward(const std::vector<at::Tens
   return ofInputs;
 }
 
-/// Queues the rest of a backward pass that has paused.
-void PlannedEngine::queueBackward() {
+/// Takes a run that has paused to its stop.
+void PlannedEngine::queueRest() {
   launcher.stop();
-  if (!run || run->stop != Stop::AfterBackward || !run->plan->executor->isPaused())
+  if (!run || run->stop == Stop::End || !run->plan->executor->isPaused())
     return;
   try {
-    runner.runTo(*run->plan, Stop::AfterBackward);
+    runner.runTo(*run->plan, run->stop);
   } catch (...) {
-    abandonUpdate();
-    throw;
+    if (run->stop == Stop::AfterBackward) {
+      abandonUpdate();
+      throw;
+    }
+    run.reset(); // The right plan fails again, if it is this guess.
   }
+  resultsOfGuess.reset();
 }
 
 UpdateResult PlannedEngine::update() {
-  queueBackward();
+  queueRest();
   const PlanPtr plan = step.plan;
   const bool continues = run && run->stop != Stop::AfterForward && run->updates;
   if (!continues) {
@@ -368,14 +375,14 @@ UpdateResult PlannedEngine::update() {
 }
 
 double PlannedEngine::gradientNorm() {
-  queueBackward();
+  queueRest();
   const bool isStopped = run && run->stop == Stop::AfterBackward;
   const double squares = isStopped ? run->plan->executor->sumOfSquares() : step.squares;
   return std::sqrt(ranks.sum(squares)) / control->controls().lossScale;
 }
 
 void PlannedEngine::interrupt() {
-  queueBackward();
+  queueRest();
   const std::optional<Run> ended = std::exchange(run, std::nullopt);
   if (ended && ended->stop == Stop::AfterBackward)
     step.squares = ended->plan->executor->endKeepingGradients(wide);
@@ -391,7 +398,7 @@ void PlannedEngine::abandonUpdate() {
 }
 
 void PlannedEngine::discardGradients() {
-  queueBackward();
+  queueRest();
   spent.clear();
   step.plan.reset();
   step.batches = 0;

@@ -11,6 +11,7 @@
 #pragma once
 
 #include "engine/planned/Launcher.h"
+#include "engine/planned/OutsideMemory.h"
 #include "engine/planned/PlanRunner.h"
 #include "engine/planned/Speculation.h"
 
@@ -66,6 +67,12 @@ private:
     frontend::Indices leftOut; ///< As it was when the plan was chosen.
   };
 
+  /// What the caller's thread does while the launcher queues a run, if anything.
+  struct Overlap {
+    const Inputs *next = nullptr; ///< It plans this batch. The run goes to its end.
+    bool records = false;         ///< It records the call. The run is a guess, and is left paused.
+  };
+
   /// The batches of the coming update.
   struct StepState {
     PlanPtr plan;                 ///< The last one's, which can apply their gradients. Null if there is none.
@@ -90,12 +97,14 @@ private:
                   frontend::Recording *recording = nullptr);
   bool isWorthPlanningAhead(const Inputs &next);
   void planAhead(const Inputs &next);
-  c10::IValue startRun(const PlanPtr &plan, const Inputs &inputs, Purpose purpose,
-                       const Inputs *next = nullptr);
+  c10::IValue startRun(const PlanPtr &plan, const Inputs &inputs, Purpose purpose, Overlap overlap);
   ForwardResult finishForward(c10::IValue result, const Plan &plan, RecordingPtr recording);
 
   ForwardResult forwardRecorded(const Inputs &inputs);
   bool mayRunAhead() const;
+  bool mayUseLauncher() const {
+    return mayRunAhead() && !cache.hasSeenFlagsSet() && !launcher.hasMetOtherFlags();
+  }
   void startDeferredUpdate();
   RecordingPtr recordForward(const Inputs &inputs, const Inputs &values, Purpose purpose);
   void recordBackward(frontend::Recording &recording, const StepKind &kind);
@@ -103,17 +112,18 @@ private:
 
   void prepareToCompile();
   c10::IValue launch(const PlanPtr &plan, const Inputs &inputs, runtime::Parts parts, runtime::Stop stop,
-                     bool onDevice, const Inputs *next = nullptr);
+                     bool onDevice, Overlap overlap);
   std::vector<at::Tensor> resumeBackward(const std::vector<at::Tensor> &gradients,
                                          const RecordingPtr &recording);
   void applyEffectsOfForward(const Plan &plan);
   void widenFor(const PlanPtr &plan);
   void startBackward(const runtime::Executor::Outside &outside, const RecordingPtr &recording);
   std::shared_ptr<void> goOnWithBackward();
-  void queueBackward();
+  void queueRest();
   void interrupt();
   void abandonUpdate();
 
+  std::optional<OutsideMemory> resultsOfGuess; ///< While its run is paused.
   compiler::PlanCache cache;
   RankSync ranks;
   PlanRunner runner;

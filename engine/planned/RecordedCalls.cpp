@@ -71,7 +71,7 @@ void PlannedEngine::startDeferredUpdate() {
 void PlannedEngine::startBackward(const runtime::Executor::Outside &outside, const RecordingPtr &recording) {
   constexpr runtime::Stop kStop = runtime::Stop::AfterBackward;
   Plan &plan = *run->plan;
-  const bool mayPause = recording && plan.uses == 0 && mayRunAhead() && !plan.backwardWrites;
+  const bool mayPause = recording && plan.uses == 0 && mayUseLauncher() && !plan.backwardWrites;
   if (mayPause && !run->updates) {
     // The device needs work until the next call, unless it would catch up during that anyway.
     const Seconds ahead =
@@ -99,7 +99,7 @@ std::shared_ptr<void> PlannedEngine::goOnWithBackward() {
 }
 
 ForwardResult PlannedEngine::forwardRecorded(const Inputs &inputs) {
-  const std::shared_ptr<void> launching = goOnWithBackward();
+  std::shared_ptr<void> launching = goOnWithBackward();
   constexpr Purpose kLoop = Purpose::Loop;
   const c10::Device device = pool.device().where();
   std::optional<Speculation::Call> call;
@@ -129,7 +129,10 @@ ForwardResult PlannedEngine::forwardRecorded(const Inputs &inputs) {
       Inputs guessed = inputs;
       llvm::append_range(guessed, guess->outsideInputs);
       try {
-        result = startRun(guess->plan, guessed, kLoop);
+        launching.reset();
+        result = startRun(guess->plan, guessed, kLoop, {.records = mayUseLauncher()});
+        if (run->plan->executor->isPaused())
+          launching = launcher.start(run->plan);
       } catch (const std::exception
                    &) { // NOLINT(bugprone-empty-catch): the right plan fails again, if it is this.
       }
@@ -139,6 +142,7 @@ ForwardResult PlannedEngine::forwardRecorded(const Inputs &inputs) {
     recording = recordForward(inputs, call ? call->values : inputs, kLoop);
     habits.recording = std::chrono::steady_clock::now() - start;
     plan = planFor(inputs, kLoop, std::nullopt, recording.get());
+    queueRest();
     isRight = guess && run && plan == run->plan && guess->isRight(*recording);
     if (!isRight)
       interrupt();
@@ -146,11 +150,11 @@ ForwardResult PlannedEngine::forwardRecorded(const Inputs &inputs) {
   if (!plan) {
     // Code in backward must not run early, so that pass is planned when it comes, and repeats this one.
     plan = planFor(inputs, Purpose::Forward, std::nullopt, recording.get());
-    result = launch(plan, recording->inputs(), runtime::kModel, runtime::Stop::End, /*onDevice=*/true);
+    result = launch(plan, recording->inputs(), runtime::kModel, runtime::Stop::End, /*onDevice=*/true, {});
     return finishForward(std::move(result), *plan, std::move(recording));
   }
   if (!run)
-    result = startRun(plan, recording->inputs(), kLoop);
+    result = startRun(plan, recording->inputs(), kLoop, {});
   if (call)
     speculation.learn(*call, plan, *recording);
   return finishForward(std::move(result), *plan, std::move(recording));
@@ -162,7 +166,7 @@ c10::IValue PlannedEngine::computeDeferred(const ForwardPass &pass, const Inputs
   recording.selectDeferred(true);
   const auto goBack = llvm::make_scope_exit([&] { recording.selectDeferred(false); });
   const PlanPtr plan = planFor(inputs, Purpose::Forward, std::nullopt, &recording);
-  return launch(plan, recording.inputs(), runtime::kModel, runtime::Stop::End, /*onDevice=*/true);
+  return launch(plan, recording.inputs(), runtime::kModel, runtime::Stop::End, /*onDevice=*/true, {});
 }
 
 void PlannedEngine::prepareBackward(ForwardPass &pass, const BackwardStart &start) {

@@ -385,7 +385,8 @@ Profile Profiler::run(const ir::Graph &graph, const ir::Node &call, const std::s
   if (std::optional<Profile> predicted = predictOversized(call))
     return std::move(*predicted);
   if (findScratch)
-    std::exchange(findScratch, nullptr)();
+    findScratch();
+  findScratch = nullptr;
   beforeRun(call);
   const std::shared_ptr<void> active = device.activate();
   const runtime::Operator op(call.op);

@@ -58,7 +58,7 @@ public:
 
   AttentionShapes attentionShapes;
 
-  /// If set, it is called before the next call runs, once. It must end in `setScratch`.
+  /// If set, it is called before the next call runs, until it has once returned. It must end in `setScratch`.
   std::function<void()> findScratch;
 
 private:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import os
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -56,8 +57,13 @@ class OptimizedModule(nn.Module):
         return self._source.call(self, name, method, args, kwargs)
 
     def _named_members(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
+        members = super()._named_members(*args, **kwargs)
         with self._source.store.turn:  # During another thread's call, the submodules hold stand-ins.
-            return iter(list(super()._named_members(*args, **kwargs)))
+            first = list(itertools.islice(members, 1))  # It is all that `device` and `dtype` ask for.
+        yield from first
+        with self._source.store.turn:
+            rest = list(members)
+        yield from rest
 
     @held
     def train(self, mode: bool = True) -> Self:

@@ -66,6 +66,9 @@ Executor::Executor(const ir::Graph &plan, Store &store, bool useRecordings)
 Executor::~Executor() {
   if (run)
     device.drain();
+  for (Batch &batch : batches)
+    if (batch.recording)
+      store.pool.oldRecordings.push_back(std::move(batch.recording));
 }
 
 Bytes Executor::spillSize(const ir::Graph &plan) {
@@ -253,16 +256,18 @@ void Executor::advance(Stop stop, const Outside &outside, std::optional<Pause> p
   store.requireSoundDisk();
   run->stop = stop;
   run->promised = run->parts;
-  run->outside.clear();
-  for (const auto &[name, address] : outside)
-    if (const std::optional<ir::BufferId> id = findPort(name))
-      run->outside[*id] = address;
+  if (!run->isPaused) {
+    run->outside.clear();
+    for (const auto &[name, address] : outside)
+      if (const std::optional<ir::BufferId> id = findPort(name))
+        run->outside[*id] = address;
+  }
   {
     const std::shared_ptr<void> active = device.activate();
     if (run->trace && !run->origin)
       run->origin = device.record(Lane::Compute, true);
     // The compute lane is behind the caller's stream, which may still be writing what is fetched.
-    if (!outside.empty())
+    if (!outside.empty() && !run->isPaused)
       device.wait(Lane::ToDevice, *device.record(Lane::Compute, false));
     const size_t last = pause ? placeOf(*pause) : present().batch;
     while (run->next < (run->failure ? batches.size() : last))
@@ -271,6 +276,9 @@ void Executor::advance(Stop stop, const Outside &outside, std::optional<Pause> p
       end();
       return drain.release();
     }
+    run->isPaused = pause.has_value();
+    if (pause && pause->keepsOutside)
+      return drain.release();
     deliverTheRest();
     // The caller may use the same group next, and on the host only waiting puts that in order.
     if (store.ranks() && device.where().is_cpu())
@@ -311,6 +319,7 @@ void Executor::queue(Batch &batch) {
 void Executor::end() {
   device.synchronize();
   const Run ended = *std::exchange(run, std::nullopt);
+  store.pool.oldRecordings.clear();
   overflow.report(store.pool.unevenWorkspaces);
   store.requireSoundDisk();
   if (ended.failure)
@@ -340,7 +349,7 @@ void Executor::runBatch(Batch &batch) {
     batch.recording = device.capture(runTasks);
     batch.recordable = false;
   }
-  if (batch.recording)
+  if (batch.recording && !run->beforeCall) // A replay uses the generator, even if it draws nothing.
     batch.recording->replay();
   else
     runTasks();

@@ -48,6 +48,7 @@ public:
   struct Pause {
     Seconds after{0};            ///< Kernels that take this long are queued first.
     bool keepsGenerator = false; ///< Nothing else will use the random generator until the stop.
+    bool keepsOutside = false;   ///< Nor the caller's memory, which stays until then.
   };
 
   /// As `runTo`, but pauses once any thread could queue the rest, and never ends a run that has not failed.
@@ -56,7 +57,7 @@ public:
 
   /// For any one thread: queues more of a paused run, until `mustStop`. A failure is kept for `runTo`.
   void goOn(const std::atomic<bool> &mustStop, llvm::function_ref<void()> beforeCall) noexcept;
-  bool isPaused() const { return run && (run->failure || run->next < present().batch); }
+  bool isPaused() const { return run && run->isPaused; }
 
   /// Ends a run where it has stopped. What it has changed in the state still goes home.
   void abandon();
@@ -131,7 +132,7 @@ private:
   struct Run {
     Parts parts = 0;
     std::vector<ir::Span> *trace = nullptr;
-    bool idle = false;
+    bool idle = false, isPaused = false;
     Parts promised = 0; ///< The collectives that other ranks count on, even after a failure here.
     size_t next = 0;    ///< A batch.
     Stop stop = Stop::AfterForward;

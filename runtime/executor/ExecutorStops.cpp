@@ -91,7 +91,7 @@ size_t Executor::placeOf(Pause pause) const {
   const auto needsCaller = [&](const Task &task) {
     const ir::Node &node = *task.node;
     if (node.kind != NodeKind::Call)
-      return run->outside.contains(node.buffer) || plan.buffers[node.buffer].onDisk;
+      return (!pause.keepsOutside && run->outside.contains(node.buffer)) || plan.buffers[node.buffer].onDisk;
     // Any other operator may be written in Python.
     const bool isNative = !ir::atenName(node).empty() || ir::isBuiltin(node) ||
                           node.op == fusion::kOperator || node.op == ir::kDecodeWeights;
@@ -100,9 +100,7 @@ size_t Executor::placeOf(Pause pause) const {
   const auto isOutput = [this](const auto &port) {
     return plan.buffers[port.first].role == ir::Role::Output;
   };
-  // Backend flags belong to the process, and a model that has set some will do so in its next call too.
-  const auto setsFlags = [](const ir::Node &node) { return !node.flags.empty(); };
-  if (run->trace || llvm::any_of(run->outside, isOutput) || llvm::any_of(plan.nodes, setsFlags))
+  if (run->trace || (!pause.keepsOutside && llvm::any_of(run->outside, isOutput)))
     return present().batch;
   size_t count = run->next;
   Seconds queued{0};

@@ -62,6 +62,11 @@ private:
   Memory arenaMemory, spill;
   Bytes arenaBytes, spillBytes;
   CacheMemory cacheMemory{*this};
+
+public:
+  /// Those of executors that are gone, until a run ends. Destroying one while another thread launches kernels
+  /// could take cuBLAS's workspace from that thread.
+  std::vector<std::unique_ptr<Recording>> oldRecordings;
 };
 
 } // namespace memopt::runtime

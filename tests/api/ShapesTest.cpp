@@ -92,6 +92,24 @@ TEST_P(Shapes, ThatAreAnnouncedLeaveDropoutAsItIsAndMayBePaddedToBlocks) {
   EXPECT_EQ(model.report().plansFromTemplates, last);
 }
 
+TEST_P(Shapes, ThatAreAnnouncedRunNoKernelEvenIfTheirCaptureStartsAgain) {
+  const Formula formula = [](const NamedTensors &tensors, const Inputs &inputs) {
+    // A write to an input with gaps has the capture start again, and the sort has to be tried for each shape.
+    at::Tensor x = inputs[0].toTensor().clamp_(-2, 2).msort();
+    for (int layer = 0; layer < 30; ++layer)
+      x = x.add(at::linear(x, tensors[0].second).tanh(), 0.3);
+    return x.square().mean();
+  };
+  const NamedTensors tensors{{"weight", randomFloats({64, 64}, 0, 0.05).requires_grad_()}};
+  const auto batch = [](int64_t rows) { return Inputs{randomFloats({rows, 65}, rows).narrow(1, 0, 64)}; };
+  Model model =
+      optimize([&](const Inputs &inputs) { return formula(tensors, inputs); }, tensors, batch(200), options);
+  Eager eager(tensors, options, formula);
+
+  for (int64_t rows = 199; rows > 100; rows -= 7)
+    ASSERT_NEAR(model.step(batch(rows), batch(rows - 7)).loss, eager.step(batch(rows)).loss, 10 * kTolerance);
+}
+
 TEST_P(Shapes, ThatAreAnnouncedNeedNotComeOrBeValid) {
   options.exact = true;
   tighten(0.3, 200);
