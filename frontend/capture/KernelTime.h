@@ -4,28 +4,21 @@
 
 #include "support/Units.h"
 
-#include <algorithm>
 #include <cmath>
 
 namespace memopt::frontend {
 
+/// `single` is the time of one run, and `timeOf(n)` that of `n` runs back to back.
+///
 /// A GPU lets its matrix units exceed the power limit for a moment, about 50 ms on an H100, and then lowers
 /// its clock. Wherever compute sets a step's pace the GPU has been busy for longer than that, so a large
 /// product is timed only after the drop.
-inline constexpr Seconds kUntilDrop{80e-3};
-
-inline bool lowersClock(Seconds single, bool isProduct) {
-  return isProduct && single > Seconds(150e-6) && single < kUntilDrop;
-}
-
-/// `single` is the time of one run, and `timeOf(n)` that of `n` runs back to back. `rest` has passed since
-/// the last large product was timed, and the clock takes no longer to drop than it has had to rise.
-template <class TimeOf> Seconds timeInStep(Seconds single, bool isProduct, Seconds rest, TimeOf &&timeOf) {
-  constexpr Seconds kProductWindow{20e-3}, kWindow{2e-3};
+template <class TimeOf> Seconds timeInStep(Seconds single, bool isProduct, TimeOf &&timeOf) {
+  constexpr Seconds kLargeProduct{150e-6}, kUntilDrop{80e-3}, kProductWindow{30e-3}, kWindow{2e-3};
   constexpr double kMostShortRuns = 12; // Enough to hide the timer's own cost.
   const auto meanOf = [&](double runs) { return timeOf(static_cast<int>(runs)) / static_cast<int>(runs); };
-  if (lowersClock(single, isProduct)) {
-    timeOf(static_cast<int>(std::ceil(std::min(kUntilDrop, rest) / single)));
+  if (isProduct && single > kLargeProduct && single < kUntilDrop) {
+    timeOf(static_cast<int>(std::ceil(kUntilDrop / single)));
     return meanOf(std::ceil(kProductWindow / single));
   }
   const double runs = std::fmin(kWindow / single, kMostShortRuns);

@@ -454,7 +454,7 @@ Seconds Profiler::estimateTime(const ir::Node &call, const Profile &profile) con
 /// Only times are kept on disk. What a kernel returns and allocates decides results, so that is always
 /// observed.
 Seconds Profiler::measureTime(const ir::Node &call, const std::string &signature,
-                              llvm::function_ref<void()> runOnce, Seconds coldTime) {
+                              llvm::function_ref<void()> runOnce, Seconds coldTime) const {
   const std::string key = device.name() + TORCH_VERSION + std::to_string(at::get_num_threads()) + signature;
   if (double kept = 0; llvm::to_float(readCached("times", key).value_or("none"), kept) && kept > 0)
     return Seconds(kept);
@@ -468,10 +468,8 @@ Seconds Profiler::measureTime(const ir::Node &call, const std::string &signature
   const Seconds single = std::min(coldTime, timeOf(1));
   if (timing == Timing::Rough)
     return single;
-  const bool isProduct = ir::opInfo(call.op).has(ir::kMatrixUnits);
-  const Seconds time = where().is_cpu() ? single : timeInStep(single, isProduct, start - lastProduct, timeOf);
-  if (lowersClock(single, isProduct))
-    lastProduct = std::chrono::steady_clock::now();
+  const Seconds time =
+      where().is_cpu() ? single : timeInStep(single, ir::opInfo(call.op).has(ir::kMatrixUnits), timeOf);
   if (std::chrono::steady_clock::now() - start > kWorthKeeping)
     writeCached("times", key, llvm::formatv("{0:e}", time.count()).str());
   return time;

@@ -69,13 +69,12 @@ private:
   Profile run(const ir::Graph &graph, const ir::Node &call, const std::string &signature);
   Seconds estimateTime(const ir::Node &call, const Profile &profile) const;
   Seconds measureTime(const ir::Node &call, const std::string &signature, llvm::function_ref<void()> runOnce,
-                      Seconds coldTime);
+                      Seconds coldTime) const;
 
   runtime::Device &device;
   Machine machine;
   std::byte *scratch = nullptr;
   Bytes scratchSize;
-  std::chrono::steady_clock::time_point lastProduct; ///< When a large one was last timed.
   struct Known {
     Profile profile;
     Timing timing;

@@ -20,25 +20,19 @@ struct ThrottlingGpu {
 
 TEST(KernelTime, ALargeProductIsTimedAfterTheClockHasDropped) {
   for (const Seconds fast : {Seconds(200us), Seconds(2ms), Seconds(45ms)})
-    EXPECT_NEAR(timeInStep(fast, /*isProduct=*/true, 1h, ThrottlingGpu{fast}) / fast, 1.2, 1e-9);
-}
-
-TEST(KernelTime, AProductAfterAShortRestWaitsOnlyAsLongForTheDrop) {
-  ThrottlingGpu gpu{1ms, /*busy=*/40ms};
-  EXPECT_NEAR(timeInStep(1ms, /*isProduct=*/true, 11ms, gpu) / 1ms, 1.2, 1e-9);
-  EXPECT_LT(gpu.busy, 80ms);
+    EXPECT_NEAR(timeInStep(fast, /*isProduct=*/true, ThrottlingGpu{fast}) / fast, 1.2, 1e-9);
 }
 
 TEST(KernelTime, OtherKernelsRunForTwoMillisecondsAtMost) {
   for (const auto &[fast, isProduct] : {std::pair(10us, true), {10us, false}, {300us, false}, {5ms, false}}) {
     ThrottlingGpu gpu{fast};
-    EXPECT_NEAR(timeInStep(fast, isProduct, 1h, gpu) / fast, 1, 1e-9);
+    EXPECT_NEAR(timeInStep(fast, isProduct, gpu) / fast, 1, 1e-9);
     EXPECT_LE(gpu.busy, 2ms);
   }
 }
 
 TEST(KernelTime, ACallThatLaunchesNothingTakesNoTime) {
-  EXPECT_EQ(timeInStep(Seconds(0), /*isProduct=*/true, 1h, ThrottlingGpu{0s}), 0s);
+  EXPECT_EQ(timeInStep(Seconds(0), /*isProduct=*/true, ThrottlingGpu{0s}), 0s);
 }
 
 } // namespace
