@@ -137,7 +137,7 @@ void TrainingLoop::beforeWrites(llvm::ArrayRef<ir::Buffer> buffers) {
 
 /// Autograd cannot follow a write from one result to another in the same memory, so each that is
 /// `differentiable` gets its own. And the loss scale only applies inside the model, so an fp16 result's
-/// gradient has to arrive in fp32.
+/// gradient has to arrive in fp32. A cache without gradients is the next call's input, and keeps its type.
 c10::IValue TrainingLoop::forUser(const c10::IValue &result, const std::vector<bool> &differentiable) const {
   std::set<const c10::StorageImpl *> seen, followed;
   const std::vector<at::Tensor> tensors = runtime::tensorsIn(result);
@@ -153,9 +153,9 @@ c10::IValue TrainingLoop::forUser(const c10::IValue &result, const std::vector<b
       view.dtype = widens ? ir::DType::F32 : view.dtype;
       return runtime::tensorOn(tensor.storage(), view);
     }
-    if (widens)
-      return tensor.to(c10::kFloat);
     const c10::StorageImpl *storage = tensor.storage().unsafeGetStorageImpl();
+    if (widens && (followed.contains(storage) || !model.pool.caches().holds(tensor.storage())))
+      return tensor.to(c10::kFloat);
     return seen.insert(storage).second || !followed.contains(storage) ? tensor : tensor.clone();
   });
 }

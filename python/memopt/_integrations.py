@@ -6,7 +6,6 @@ import importlib.util
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -26,7 +25,9 @@ from memopt._store import Store
 from memopt._stored import StoredGradient, StoredParameter, StoredTensor
 
 ORIGINALS = WeakIdKeyDictionary()  # For each parameter that has been copied, a reference to the store.
-GENERATING: ContextVar[Source | None] = ContextVar("generating", default=None)
+CACHE_OWNERS = (
+    WeakIdKeyDictionary()
+)  # For each key-value cache, a reference to the source that last filled it.
 TORCHAO_QUANTIZER = "transformers.quantizers.quantizer_torchao"
 
 
@@ -95,24 +96,21 @@ def get_total_norm(
     return old(tensors, norm_type, *args, **kwargs)
 
 
-@contextlib.contextmanager
-def reordering_caches_in(source: Source) -> Iterator[None]:
-    """Beam search copies the key-value cache between the model's calls, which would be outside the budget."""
-    if CACHES in sys.modules:
+def claim_caches(caches: list[Any], source: Source) -> None:
+    """Beam search copies a key-value cache between the model's calls, which must be within the budget too."""
+    for cache in caches:
+        CACHE_OWNERS[cache] = weakref.ref(source)
         install_in_caches()
-    token = GENERATING.set(source)
-    try:
-        yield
-    finally:
-        GENERATING.reset(token)
 
 
 @functools.cache
 def install_in_caches() -> None:
-    def reorder(old: Callable[..., None], *args: Any, **kwargs: Any) -> Any:
-        if source := GENERATING.get():
-            return source.call(source.root, "reorder_cache", old, args, kwargs)
-        return old(*args, **kwargs)
+    def reorder(old: Callable[..., None], cache: object, *args: Any, **kwargs: Any) -> Any:
+        source = CACHE_OWNERS.get(cache, lambda: None)()
+        if source is None or torch.is_grad_enabled():
+            return old(cache, *args, **kwargs)
+        with source.giving_whole_results():
+            return source.call(source.root, "reorder_cache", old, (cache, *args), kwargs)
 
     wrap(sys.modules[CACHES].Cache, "reorder_cache", reorder)
 

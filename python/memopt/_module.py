@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from memopt._composite import is_wrapper, rewrapped
 from memopt._errors import Error
-from memopt._integrations import reordering_caches_in
 from memopt._report import Report, Snapshots, convert
 from memopt._signals import held
 from memopt._sources import _exported
@@ -236,10 +235,10 @@ def make_class(kind: Any, taken: frozenset[str]) -> type[OptimizedModule]:
     return made
 
 
-def generating(method: Callable[..., Any]) -> Callable[..., Any]:
+def without_select(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(self: OptimizedModule, *args: Any, **kwargs: Any) -> Any:
-        with self._source.giving_whole_results(), reordering_caches_in(self._source):
+        with self._source.giving_whole_results():
             return method(self, *args, **kwargs)
 
     return call
@@ -259,4 +258,4 @@ def with_all_weights(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 # For methods of transformers and peft.
-WRAPPERS = {"generate": generating, "save_pretrained": with_all_weights, "push_to_hub": with_all_weights}
+WRAPPERS = {"generate": without_select, "save_pretrained": with_all_weights, "push_to_hub": with_all_weights}

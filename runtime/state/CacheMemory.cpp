@@ -28,6 +28,12 @@ Bytes CacheMemory::onDevice() const {
   return sumOf(blocks, [](const Block &block) { return block.onDevice ? block.size : Bytes{}; });
 }
 
+bool CacheMemory::holds(const c10::Storage &storage) const {
+  return llvm::any_of(blocks, [&](const Block &block) {
+    return llvm::is_contained(block.storages, storage.getWeakStorageImpl());
+  });
+}
+
 /// Its kernels may still be using a block that it has let go of.
 void CacheMemory::awaitCaller() const {
   const std::shared_ptr<void> active = pool.device().activate();

@@ -27,6 +27,7 @@ public:
   void makeRoomFor(Bytes arena);
 
   Bytes onDevice() const;
+  bool holds(const c10::Storage &storage) const;
 
 private:
   struct Block {

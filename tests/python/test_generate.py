@@ -59,6 +59,34 @@ def test_no_copy_of_it_comes_from_torchs_allocator(how, mode, device):
     assert_close(cache_of(result), cache_of(expected))
 
 
+@MODES
+@pytest.mark.parametrize("kind", ["dynamic", "static"])
+def test_it_stays_in_fp16(kind, mode, device):
+    module, tokens = language_model().half().eval(), prompts(device, 2, 9)
+    options = OPTIONS | {"cache_implementation": kind, "disable_compile": True}
+    expected = copy.deepcopy(module).to(device).generate(tokens, **options)
+    result = optimize(module, None, device, infer=True, amp="fp16", mode=mode).generate(tokens, **options)
+    assert_close(result.logits[1], expected.logits[1], 1e-2)
+    assert {each.dtype for layer in cache_of(result) for each in layer} == {torch.float16}
+
+
+def test_beams_reorder_it_within_the_budget_of_the_model_that_filled_it(device):
+    module, tokens = language_model().eval(), prompts(device, 2, 9)
+    plain = copy.deepcopy(module).to(device)
+    models = optimize(torch.nn.ModuleDict({"part": module}), None, device, infer=True)
+    inner = []
+
+    def generate_plainly(_, scores):
+        inner.append(plain.generate(tokens, num_beams=2, **OPTIONS))
+        return scores
+
+    result = models["part"].generate(tokens, num_beams=2, logits_processor=[generate_plainly], **OPTIONS)
+
+    assert_close(result.logits, inner[-1].logits)
+    assert not cache_of(result)[0][0].untyped_storage().resizable()
+    assert cache_of(inner[-1])[0][0].untyped_storage().resizable()
+
+
 def test_it_gives_way_to_a_larger_plan_and_outlives_the_model(device):
     module, tokens = language_model(num_hidden_layers=16).eval(), prompts(device, 4)
     expected = copy.deepcopy(module).to(device).generate(tokens, **OPTIONS)

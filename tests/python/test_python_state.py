@@ -9,7 +9,20 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from twins import WIDTH, adamw, assert_close, batches, mean_square, mlp, optimize, train, train_both
+from twins import (
+    MODES,
+    WIDTH,
+    Body,
+    adamw,
+    assert_close,
+    batches,
+    call,
+    mean_square,
+    mlp,
+    optimize,
+    train,
+    train_both,
+)
 
 import memopt
 
@@ -389,3 +402,41 @@ def test_a_checkpoint_holds_a_buffer_that_the_loop_has_replaced(tmp_path):
 
     assert_close(resumed(x), module(x) * torch.arange(4.0))
     assert_close(model(x), module(x))
+
+
+def clear_gradient(module):
+    module.layer.bias.grad = None
+
+
+@MODES
+@pytest.mark.parametrize("use", [lambda module: module.layer.bias.grad, clear_gradient])
+def test_a_gradient_that_forward_would_miss_is_an_error(use, mode, device):
+    def forward(module, x):
+        use(module)
+        return module.layer(x)
+
+    (batch,) = batches(1)
+    model = optimize(Body(forward, layer=nn.Linear(32, 4)), batch, device, mode=mode)
+    for _ in range(2):  # There is none yet, as in eager.
+        model.zero_grad()
+        call(model, batch, device).sum().backward()
+
+    with pytest.raises(memopt.Error, match=r"gradient of layer\.bias cannot be used inside"):
+        call(model, batch, device)
+
+    assert_close(model.layer.bias.grad.clone(), torch.full((4,), float(len(batch[0]))))
+
+
+def test_a_generator_state_that_forward_keeps_repeats_its_numbers(device):
+    generators = torch.cuda if device == "cuda" else torch
+
+    def forward(module, x):
+        module.state = generators.get_rng_state()
+        return module.scale * torch.rand_like(x)
+
+    (batch,) = batches(1)
+    model = optimize(Body(forward, scale=nn.Parameter(torch.ones(()))), batch, device)
+    for _ in range(3):
+        result = call(model, batch, device)
+        generators.set_rng_state(model.state.cpu())
+        assert torch.equal(result, torch.rand_like(result))

@@ -82,11 +82,10 @@ class Call:
         return box[0]
 
 
-def tensors_in_caches(objects: list[Any]) -> list[Tensor]:
-    """Those in the key-value caches among `objects`."""
+def caches_among(objects: list[Any]) -> list[Any]:
+    """transformers' key-value caches."""
     caches = sys.modules.get(CACHES)
-    found = [each for each in objects if isinstance(each, caches.Cache)] if caches else []
-    return Snapshot(found, with_variables=False).tensors if found else []
+    return [each for each in objects if isinstance(each, caches.Cache)] if caches else []
 
 
 class DroppedCache:

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import functools
 import itertools
 import threading
 import weakref
@@ -28,7 +29,7 @@ from memopt._sources._call import Call, Target
 from memopt._sources._copy import copy_module
 from memopt._sources._generators import Seed
 from memopt._sources._model_tensors import HAS_HOOK, ModelTensors
-from memopt._sources._patches import patched, patched_in_both_passes
+from memopt._sources._patches import guarding_gradients, patched, patched_in_both_passes
 from memopt._sources._pointers import RAW_POINTER, REFUSAL, Pointers
 from memopt._sources._snapshot import Snapshot
 from memopt._sources._source import GONE, Entry, Made, Source
@@ -53,6 +54,7 @@ class EagerSource(Source):
         ] = {}  # Of leaves in this pass, each with what it stands for.
         self._open: weakref.WeakKeyDictionary[Link, Call] = weakref.WeakKeyDictionary()
         self._has_planned = False
+        self._graded: set[str] = set()  # The parameters that had a gradient when the call began.
         self._current: Any = None  # The call whose forward or backward pass the runtime is in.
         self._raised: BaseException | None = None
         self._pointers = Pointers()
@@ -137,8 +139,19 @@ class EagerSource(Source):
         self._threads_in_pass.add(threading.get_ident())
         self._in_pass.enter_context(patched_in_both_passes(self._pointers, self._seed))
         self._in_pass.enter_context(self._tensors.sharing_attributes())
+        graded = self.store.trainable if is_backward else self._graded
+        self._in_pass.enter_context(guarding_gradients(functools.partial(self._refuse_gradient, graded)))
         if is_backward:
             self._enter_backward(self._current)
+
+    def _refuse_gradient(self, graded: set[str], tensor: Tensor, is_given: bool) -> None:
+        """A leaf's own `grad` is None, whatever the store holds for its parameter."""
+        stored = self._stored.get(id(tensor))
+        if stored is not None and (is_given or stored.key in graded):
+            raise Error(
+                f"the gradient of {stored.key} cannot be used inside the model's forward or backward pass\n"
+                "hint: read or change it between calls"
+            )
 
     def _leave(self, raised_in_backward: BaseException | None) -> None:
         self._raised = self._raised or raised_in_backward
@@ -173,6 +186,7 @@ class EagerSource(Source):
             call = self._prepare(Target(module, name, method, select), arguments)
             if DeferredTensor in map(type, call.tensors):  # Otherwise spare the seconds of importing Dynamo.
                 compute_deferred(call.tensors)
+            self._graded = set(self.store.gradients.names)
             link = Link(self, call)
             with self._serving(call):
                 returned, call.compute_deferred = self.store.call(call.batch(), link.around_backward)

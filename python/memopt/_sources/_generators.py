@@ -2,6 +2,7 @@
 
 import random
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -50,8 +51,18 @@ class GeneratorInCapture:
     def initial_seed(self) -> int:
         return self._seed.value if _C.is_captured() else torch.default_generator.initial_seed()
 
+    def get_state(self) -> torch.Tensor:
+        return read_state(torch.default_generator.get_state)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(torch.default_generator, name)
+
+
+def read_state(read: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+    """A capture draws no numbers, so the device's generator is not where the model would find it eagerly."""
+    if _C.is_captured():
+        _C.refuse_plan("the model reads the state of the random generator", "read it outside the model")
+    return read(*args, **kwargs)
 
 
 def state_of(generator: Any) -> Any:

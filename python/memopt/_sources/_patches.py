@@ -18,11 +18,12 @@ from torch import Tensor, nn
 from memopt import _C
 from memopt._composite import is_wrapper, rewrapped
 from memopt._sources import _bitsandbytes
-from memopt._sources._generators import GeneratorInCapture, Seed
+from memopt._sources._generators import GeneratorInCapture, Seed, read_state
 from memopt._sources._hook_closures import HookClosures
 from memopt._sources._pointers import Pointers
 
 DATA = vars(torch._C.TensorBase)["data"]
+GRAD = vars(torch._C.TensorBase)["grad"]
 LOCK = threading.RLock()
 # The thread that holds it during a fork may not exist in the child.
 os.register_at_fork(after_in_child=lambda: globals().update(LOCK=threading.RLock()))
@@ -75,6 +76,27 @@ def show_seed(patches: Patches, seed: Seed) -> None:
         return
     for owner in (torch.cuda, torch.cuda.random):
         patches.replace(owner, "initial_seed", lambda old: seed.value if _C.is_captured() else old())
+        patches.replace(owner, "get_rng_state", read_state)
+
+
+@contextlib.contextmanager
+def guarding_gradients(check: Callable[[Tensor, bool], None]) -> Iterator[None]:
+    """`check` gets each tensor whose `grad` is used on this thread, and whether it is given one."""
+    thread = threading.get_ident()
+
+    def get(tensor: Tensor) -> Any:
+        if threading.get_ident() == thread:
+            check(tensor, False)
+        return GRAD.__get__(tensor)
+
+    def put(tensor: Tensor, gradient: Tensor | None = None) -> None:
+        if threading.get_ident() == thread:
+            check(tensor, gradient is not None)
+        GRAD.__set__(tensor, gradient)
+
+    with LOCK, Patches() as patches:
+        patches.put(Tensor, "grad", property(get, put, put))
+        yield
 
 
 def tracked_data(tensor: Tensor) -> Tensor:

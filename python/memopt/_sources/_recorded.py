@@ -18,9 +18,10 @@ from torch.utils._pytree import tree_leaves
 from memopt import _C
 from memopt._composite import is_wrapper, rewrapped
 from memopt._deferred import DeferredResults, worth_deferring
+from memopt._integrations import claim_caches
 from memopt._options import Arguments, Settings
 from memopt._saved_inputs import SavedInputs, Strides, bytes_to_save, dense_strides
-from memopt._sources._call import Call, StandIns, Target, tensors_in_caches
+from memopt._sources._call import Call, StandIns, Target, caches_among
 from memopt._sources._eager import EagerSource, Link
 from memopt._sources._generators import GeneratorStates
 from memopt._sources._late_hooks import forward_late_hooks
@@ -175,8 +176,12 @@ class RecordedSource(EagerSource):
         results = [leaf for leaf in tree_leaves(box) if isinstance(leaf, Tensor)]
         inside = Snapshot(box, with_variables=False)
         results += inside.tensors
-        run.cached = set(map(id, tensors_in_caches(inside.objects + call.inputs.objects)))
-        run.cached |= {id(new) for index, new in run.written.items() if id(call.tensors[index]) in run.cached}
+        if caches := caches_among(inside.objects + call.inputs.objects):
+            claim_caches(caches, self)
+            held = set(map(id, Snapshot(caches, with_variables=False).tensors))
+            run.cached = held | {
+                id(new) for index, new in run.written.items() if id(call.tensors[index]) in held
+            }
         for node in stand_ins.nodes_behind(results):
             stand_ins.refuse_lost_gradient(node, self._weights)
             hide_context(node)
@@ -199,7 +204,7 @@ class RecordedSource(EagerSource):
         run, call.run, call.has_returned, call.before_backward = call.run, None, True, None
         assert run is not None
         for index, (tensor, value) in enumerate(zip(run.kept, returned, strict=True)):
-            # Under fp16 the runtime widens all that it returns.
+            # Under fp16 the runtime widens all that it returns, but for key-value caches.
             _C.give_value(
                 tensor, value if index < run.result_count or value.requires_grad else value.to(tensor.dtype)
             )

@@ -1,6 +1,5 @@
 """A module whose calls follow from its arguments and training modes, so it only runs to be captured."""
 
-import sys
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from memopt import _C
 from memopt._errors import Error
 from memopt._options import Arguments, Settings
-from memopt._sources._call import Call, StandIns, Target
+from memopt._sources._call import Call, StandIns, Target, caches_among
 from memopt._sources._eager import EagerSource, Link
 from memopt._sources._generators import GeneratorStates
 from memopt._sources._outcome import Outcome
@@ -25,8 +24,7 @@ class StaticCall(Call):
 
 def refuse_cache(call: Call) -> None:
     """What forward adds to a key-value cache would be dropped, and the next token would be wrong."""
-    caches = sys.modules.get("transformers.cache_utils")
-    if caches and any(isinstance(each, caches.Cache) for each in call.inputs.objects):
+    if caches_among(call.inputs.objects):
         raise Error(
             "with static=True, a call cannot fill the key-value cache that it is given, as generate needs\n"
             "hint: pass use_cache=False, or leave out static=True"
