@@ -24,8 +24,11 @@ export TSAN_OPTIONS=suppressions=$PWD/scripts/races.supp:allocator_may_return_nu
 launcher=(setarch -R)
 "${launcher[@]}" true 2>/dev/null || launcher=()
 
+left_out='*Cuda*:*Gpu*'
+[[ $sanitizer != thread ]] || left_out+=':Fork.*' # ThreadSanitizer ends a forked child that starts threads.
+
 status=0
 for program in "${programs[@]}"; do
-  "${launcher[@]}" "$build/bin/$program" --gtest_brief=1 --gtest_filter='-*Cuda*:*Gpu*' || status=1
+  "${launcher[@]}" "$build/bin/$program" --gtest_brief=1 --gtest_filter="-$left_out" || status=1
 done
 exit $status
