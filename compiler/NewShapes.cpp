@@ -185,7 +185,7 @@ std::optional<Compiled> Compiler::fromTemplate(const frontend::Recording &record
 
 Compiled Compiler::fromTemplate(const Inputs &inputs, const StepKind &kind) {
   frontend::StepOptions how = kind.how;
-  how.leavesGenerator = !model->mayUseGenerator();
+  how.watchesGenerator = model->mayUseGenerator();
   const auto giveUp = [] { throw Failure("the shape needs more than a template"); };
   std::optional<Compiled> compiled;
   const auto suffices = [&](const frontend::StepSoFar &forward) {

@@ -28,7 +28,6 @@ Plan::Plan(std::string key, Compiled compiled, int64_t epoch)
       forwardTime += node.time;
     if (node.phase == ir::Phase::Backward)
       backwardTime += node.time;
-    setsFlags |= !node.flags.empty();
     if (node.deferred)
       waiting.insert(c10::str(node.module, '@', node.operands[0].offset, ':', node.operands.size(), ':',
                               static_cast<int>(node.operands[1].dtype)));
@@ -89,7 +88,8 @@ PlanPtr PlanCache::insert(std::string key, Compiled compiled, const PlanPtr &sta
     compiled.captured.graph = {};
   PlanPtr plan = std::make_shared<Plan>(std::move(key), std::move(compiled), epoch);
   plan->lastUse = ++uses;
-  flagsWereSet |= plan->setsFlags;
+  flagsWereSet |=
+      llvm::any_of(plan->compiled.planned.nodes, [](const ir::Node &node) { return !node.flags.empty(); });
   (stale ? *std::ranges::find(plans, stale) : plans.emplace_back()) = plan;
   // Decoding has a new shape for each token, which must not push the training plans out.
   const auto trains = [](const PlanPtr &each) { return !each->updated.empty(); };

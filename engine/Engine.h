@@ -49,17 +49,13 @@ public:
   /// The results are on the host, or else new tensors on the device.
   virtual ForwardResult evaluate(const Inputs &inputs, Purpose purpose, bool onDevice) = 0;
 
-  virtual ForwardResult forward(const Inputs &inputs, Purpose purpose) = 0;
-  /// `forward` for `Purpose::Train`. An engine may prepare for the `next` batch meanwhile, unless that is
-  /// null.
-  virtual ForwardResult forwardWithLoss(const Inputs &inputs, const Inputs * /*next*/) {
-    return forward(inputs, Purpose::Train);
-  }
+  /// With `Purpose::Train`, an engine may prepare for the `next` batch meanwhile. That may be null.
+  virtual ForwardResult forward(const Inputs &inputs, Purpose purpose, const Inputs *next) = 0;
   /// Runs the caller's forward `pass` again, which may have been another engine's, for the backward pass that
   /// has begun.
   virtual std::unique_ptr<ForwardPass> repeat(const ForwardPass &, const Inputs &inputs,
                                               const BackwardStart &) {
-    return forward(inputs, Purpose::Loop).pass;
+    return forward(inputs, Purpose::Loop, nullptr).pass;
   }
   /// Runs the forward `pass` again for the results that it left out. The others then have no values.
   virtual c10::IValue computeDeferred(const ForwardPass &, const Inputs &) {

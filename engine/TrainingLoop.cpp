@@ -100,7 +100,7 @@ StepResult TrainingLoop::step(const Inputs &inputs, const Inputs *next) {
     requireSameSettings(model, "starting a training step");
   double loss = 0;
   model.withFallback(inputs, Purpose::Train, [&] {
-    const ForwardResult result = model.engine().forwardWithLoss(inputs, next);
+    const ForwardResult result = model.engine().forward(inputs, Purpose::Train, next);
     model.engine().backward(*result.pass, {});
     loss = result.value.toTensor().item<double>();
   });
@@ -177,7 +177,7 @@ c10::IValue TrainingLoop::forward(const Inputs &inputs) {
   const auto leave = llvm::make_scope_exit([this] { running = nullptr; });
   ForwardResult result;
   model.withFallback(inputs, purpose, [&] {
-    result = trains ? model.engine().forward(call->inputs, purpose)
+    result = trains ? model.engine().forward(call->inputs, purpose, nullptr)
                     : model.engine().evaluate(call->inputs, purpose, /*onDevice=*/true);
   });
   if (model.isPaged()) // Its graph keeps all that it needs.

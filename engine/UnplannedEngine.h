@@ -18,7 +18,7 @@ public:
   }
 
   ForwardResult evaluate(const Inputs &, Purpose, bool) override { refuse(); }
-  ForwardResult forward(const Inputs &, Purpose) override { refuse(); }
+  ForwardResult forward(const Inputs &, Purpose, const Inputs *) override { refuse(); }
   bool canResume(const ForwardPass &, const BackwardStart &) const override { return false; }
   std::vector<at::Tensor> backward(ForwardPass &, const std::vector<at::Tensor> &) override { refuse(); }
   UpdateResult update() override { refuse(); }

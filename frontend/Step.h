@@ -24,7 +24,7 @@ struct StepOptions {
   /// With `seeded`: the flags that the caller starts backward under, unless it keeps those that forward
   /// leaves.
   std::optional<runtime::BackendFlags> backwardFlags;
-  bool leavesGenerator = false; ///< Another thread is drawing from it, so it is not watched.
+  bool watchesGenerator = true; ///< Not while another thread is drawing from it.
   bool provisional = false;     ///< See `WorkingCopies`.
 };
 

@@ -257,7 +257,7 @@ c10::IValue PagedEngine::resultOnDevice(const Outcome &outcome) const {
   });
 }
 
-ForwardResult PagedEngine::forward(const Inputs &inputs, Purpose purpose) {
+ForwardResult PagedEngine::forward(const Inputs &inputs, Purpose purpose, const Inputs *) {
   Outcome outcome;
   try {
     const std::shared_ptr<void> active = pool.device().activate();

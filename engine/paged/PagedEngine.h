@@ -32,7 +32,7 @@ public:
   llvm::ArrayRef<at::Tensor> modelTensors() const { return tensors; }
 
   ForwardResult evaluate(const Inputs &inputs, Purpose purpose, bool onDevice) override;
-  ForwardResult forward(const Inputs &inputs, Purpose purpose) override;
+  ForwardResult forward(const Inputs &inputs, Purpose purpose, const Inputs *next) override;
   bool canResume(const ForwardPass &pass, const BackwardStart &start) const override;
   std::vector<at::Tensor> backward(ForwardPass &pass, const std::vector<at::Tensor> &gradients) override;
   UpdateResult update() override;

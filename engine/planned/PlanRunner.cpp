@@ -149,8 +149,7 @@ void PlanRunner::beginUpdate(const PlanPtr &plan, double squares) {
 void PlanRunner::runTo(Plan &plan, runtime::Stop stop, const runtime::Executor::Outside &outside,
                        std::optional<runtime::Executor::Pause> pause) {
   const runtime::FlagScope flags(plan.compiled.captured.flags);
-  ranks.run(
-      [&] { pause ? plan.executor->startTo(stop, outside, *pause) : plan.executor->runTo(stop, outside); });
+  ranks.run([&] { plan.executor->runTo(stop, outside, pause); });
   highest = std::max(highest, plan.executor->peak() + model.pool.caches().onDevice());
   if (!plan.executor->isRunning() && spans)
     measuredTimeline = report::timeline(plan.compiled.planned, plan.compiled.summary.spans,

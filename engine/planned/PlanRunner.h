@@ -32,7 +32,6 @@ public:
              const runtime::Executor::Outside &outside);
   /// Starts a run of the update alone. `squares` is the squared norm of the gradients in the store.
   void beginUpdate(const PlanPtr &plan, double squares);
-  /// With `pause`, as `Executor::startTo`.
   void runTo(Plan &plan, runtime::Stop stop, const runtime::Executor::Outside &outside = {},
              std::optional<runtime::Executor::Pause> pause = {});
 

@@ -85,8 +85,7 @@ PlanPtr PlannedEngine::planFor(const Inputs &inputs, Purpose purpose,
         recordBackward(*recording, kind);
       made = ranks.compile(inputs, kind, freeArena, afresh, recording);
     }
-    if (recording && !plan && !start && cache.find(key, [](const Plan &) { return true; }) &&
-        ++variants == kManyVariants)
+    if (recording && !plan && !start && cache.has(key) && ++variants == kManyVariants)
       options.notice("the model has made other calls for a known shape " + std::to_string(kManyVariants) +
                      " times, and each needed a plan; pass a number that changes as a tensor");
     Compiled &compiled = *made;
@@ -207,20 +206,13 @@ void PlannedEngine::widenFor(const PlanPtr &plan) {
   step.plan = plan;
 }
 
-ForwardResult PlannedEngine::forward(const Inputs &inputs, Purpose purpose) {
+ForwardResult PlannedEngine::forward(const Inputs &inputs, Purpose purpose, const Inputs *next) {
   if (compiler.source().runsInEveryCall())
     return forwardRecorded(inputs);
   interrupt();
   const PlanPtr plan = planFor(inputs, purpose);
-  return finishForward(startRun(plan, inputs, purpose, {}), *plan, nullptr);
-}
-
-ForwardResult PlannedEngine::forwardWithLoss(const Inputs &inputs, const Inputs *next) {
-  interrupt();
-  const PlanPtr plan = planFor(inputs, Purpose::Train);
-  return finishForward(
-      startRun(plan, inputs, Purpose::Train, {.next = next && isWorthPlanningAhead(*next) ? next : nullptr}),
-      *plan, nullptr);
+  const Overlap overlap{.next = next && isWorthPlanningAhead(*next) ? next : nullptr};
+  return finishForward(startRun(plan, inputs, purpose, overlap), *plan, nullptr);
 }
 
 std::unique_ptr<ForwardPass> PlannedEngine::repeat(const ForwardPass &pass, const Inputs &inputs,

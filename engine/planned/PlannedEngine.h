@@ -23,8 +23,7 @@ public:
   PlannedEngine(ModelContext &model, const Inputs &example, Purpose purpose);
 
   ForwardResult evaluate(const Inputs &inputs, Purpose purpose, bool onDevice) override;
-  ForwardResult forward(const Inputs &inputs, Purpose purpose) override;
-  ForwardResult forwardWithLoss(const Inputs &inputs, const Inputs *next) override;
+  ForwardResult forward(const Inputs &inputs, Purpose purpose, const Inputs *next) override;
   std::unique_ptr<ForwardPass> repeat(const ForwardPass &pass, const Inputs &inputs,
                                       const BackwardStart &start) override;
   c10::IValue computeDeferred(const ForwardPass &pass, const Inputs &inputs) override;

@@ -15,7 +15,7 @@ StepBuilder::StepBuilder(const std::vector<ModelTensor> &state, const StepOption
                          Profiler &profiler)
     : recorder(profiler, options.exact), state(state), asGiven(std::move(asGiven)) {
   recorder.workingCopies.provisional = options.provisional;
-  recorder.watchesGenerator = !options.leavesGenerator;
+  recorder.watchesGenerator = options.watchesGenerator;
   captured.flags = recorder.flags;
 }
 

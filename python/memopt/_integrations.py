@@ -25,9 +25,7 @@ from memopt._store import Store
 from memopt._stored import StoredGradient, StoredParameter, StoredTensor
 
 ORIGINALS = WeakIdKeyDictionary()  # For each parameter that has been copied, a reference to the store.
-CACHE_OWNERS = (
-    WeakIdKeyDictionary()
-)  # For each key-value cache, a reference to the source that last filled it.
+CACHE_OWNERS = WeakIdKeyDictionary()  # For each key-value cache, a reference to the source that filled it.
 TORCHAO_QUANTIZER = "transformers.quantizers.quantizer_torchao"
 
 

@@ -246,9 +246,7 @@ void Executor::begin(Parts parts, std::vector<ir::Span> *trace, bool idle) {
   run = Run{parts, trace, idle};
 }
 
-void Executor::runTo(Stop stop, const Outside &outside) { advance(stop, outside, std::nullopt); }
-
-void Executor::advance(Stop stop, const Outside &outside, std::optional<Pause> pause) {
+void Executor::runTo(Stop stop, const Outside &outside, std::optional<Pause> pause) {
   auto drain = llvm::make_scope_exit([this] {
     device.drain();
     run.reset();

@@ -39,11 +39,6 @@ public:
   /// An `idle` rank takes part in the collectives and the update, but runs none of the model's calls.
   void begin(Parts parts, std::vector<ir::Span> *trace = nullptr, bool idle = false);
 
-  /// Queues the run's nodes up to `stop`, and puts the caller's stream behind those that use `outside`. Only
-  /// `Stop::End` waits for the lanes. If a kernel rejects its input the run ends, but a deferred update is
-  /// still finished before the `Failure` leaves, so the state stays whole.
-  void runTo(Stop stop, const Outside &outside = {});
-
   /// When a run may pause on its way to a stop.
   struct Pause {
     Seconds after{0};            ///< Kernels that take this long are queued first.
@@ -51,9 +46,13 @@ public:
     bool keepsOutside = false;   ///< Nor the caller's memory, which stays until then.
   };
 
-  /// As `runTo`, but pauses once any thread could queue the rest, and never ends a run that has not failed.
-  /// No method but `goOn` may follow, until `runTo` has been called with the same stop.
-  void startTo(Stop stop, const Outside &outside, Pause pause);
+  /// Queues the run's nodes up to `stop`, and puts the caller's stream behind those that use `outside`. Only
+  /// `Stop::End` waits for the lanes. If a kernel rejects its input the run ends, but a deferred update is
+  /// still finished before the `Failure` leaves, so the state stays whole.
+  ///
+  /// With `pause` it returns once any thread could queue the rest, and ends only a run that has failed. No
+  /// method but `goOn` may follow, until this one has been called with the same stop and no pause.
+  void runTo(Stop stop, const Outside &outside = {}, std::optional<Pause> pause = {});
 
   /// For any one thread: queues more of a paused run, until `mustStop`. A failure is kept for `runTo`.
   void goOn(const std::atomic<bool> &mustStop, llvm::function_ref<void()> beforeCall) noexcept;
@@ -158,7 +157,6 @@ private:
   void deliverTheRest();
   void holdCallerBack();
   size_t placeOf(Pause pause) const;
-  void advance(Stop stop, const Outside &outside, std::optional<Pause> pause);
   void queue(Batch &batch);
   void end();
   void addPoisons(std::vector<Task> &tasks) const;

@@ -84,8 +84,6 @@ void Executor::holdCallerBack() {
     device.holdCaller(*fetch);
 }
 
-void Executor::startTo(Stop stop, const Outside &outside, Pause pause) { advance(stop, outside, pause); }
-
 /// The number of batches that must have been queued by then.
 size_t Executor::placeOf(Pause pause) const {
   const auto needsCaller = [&](const Task &task) {
