@@ -6,6 +6,7 @@
 #include <c10/core/Device.h>
 #include <llvm/ADT/SmallVector.h>
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <string>
@@ -38,6 +39,10 @@ public:
 private:
   llvm::SmallVector<int64_t, 32> values;
 };
+
+/// Counts the times that a model was found to have changed the flags. Another thread can tell from it that
+/// they have changed and changed back.
+inline std::atomic<int64_t> flagChangesSeen = 0;
 
 /// Puts the flags back at its end, whatever has changed them.
 class FlagScope {

@@ -17,10 +17,13 @@ public:
   /// Leaves the run paused, wherever it has got to.
   void stop();
 
-  /// Whether it has had to wait for backend flags. It cannot rule out that they change under a kernel.
+  /// Whether it has found backend flags other than its plan's.
   bool hasMetOtherFlags() const { return metOtherFlags; }
 
 private:
+  bool seesOtherFlags() const;
+  void callUnderPlanFlags(const ir::Node &node, llvm::function_ref<void()> call);
+
   compiler::PlanPtr plan; ///< Set while the thread has a run.
   std::atomic<bool> mustStop = false, metOtherFlags = false;
   std::optional<runtime::Worker> thread; ///< It stays, since libraries keep handles and caches by thread.

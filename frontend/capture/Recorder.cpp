@@ -325,6 +325,8 @@ Recorder::PendingCall Recorder::describeCall(const c10::OperatorHandle &op, cons
                    hostNumbers};
   if (call.flags != flags)
     call.node.flags = call.flags.changesFrom(flags);
+  if (!call.node.flags.empty())
+    ++runtime::flagChangesSeen;
   // Some backward formulas turn TF32 off for their thread alone.
   if (at::NoTF32Guard::should_disable_tf32() && device().is_cuda())
     call.node.flags[runtime::kMatmulPrecisionFlag] = static_cast<int64_t>(at::Float32Precision::IEEE);

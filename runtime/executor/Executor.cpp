@@ -342,12 +342,12 @@ void Executor::runBatch(Batch &batch) {
   if (run->idle)
     return runTasks();
   // The first run is a plain one, so that a single step does not pay for recordings.
-  if (batch.recordable && !run->beforeCall && ++batch.runs == 2) {
+  if (batch.recordable && !run->aroundCall && ++batch.runs == 2) {
     const llvm::SaveAndRestore<bool> meanwhile(recording, true);
     batch.recording = device.capture(runTasks);
     batch.recordable = false;
   }
-  if (batch.recording && !run->beforeCall) // A replay uses the generator, even if it draws nothing.
+  if (batch.recording && !run->aroundCall) // A replay uses the generator, even if it draws nothing.
     batch.recording->replay();
   else
     runTasks();
@@ -399,8 +399,6 @@ void Executor::runTask(const Task &task) {
 void Executor::runCall(const Task &task, const PlacedCall &call) {
   if (run->idle)
     return;
-  if (run->beforeCall)
-    run->beforeCall();
   const ir::Node &node = *task.node;
   if (task.savesRandomState)
     randomStates[node.id].first = randomState(device.where());
@@ -415,7 +413,8 @@ void Executor::runCall(const Task &task, const PlacedCall &call) {
   });
   try {
     // Memory cannot be pinned during a recording, so a call that overflows ends it and is run plainly.
-    call.run(hostValues, recording ? nullptr : &overflow);
+    const auto make = [&] { call.run(hostValues, recording ? nullptr : &overflow); };
+    run->aroundCall ? run->aroundCall(node, make) : make();
   } catch (const c10::Error &error) {
     throw Failure(node.op + (node.module.empty() ? "" : " in " + node.module) + " failed: " + causeOf(error),
                   "check that the batch's values suit the model");

@@ -54,8 +54,11 @@ public:
   /// method but `goOn` may follow, until this one has been called with the same stop and no pause.
   void runTo(Stop stop, const Outside &outside = {}, std::optional<Pause> pause = {});
 
+  /// Gets each call of an operator, and a function that makes it.
+  using AroundCall = llvm::function_ref<void(const ir::Node &, llvm::function_ref<void()>)>;
+
   /// For any one thread: queues more of a paused run, until `mustStop`. A failure is kept for `runTo`.
-  void goOn(const std::atomic<bool> &mustStop, llvm::function_ref<void()> beforeCall) noexcept;
+  void goOn(const std::atomic<bool> &mustStop, AroundCall aroundCall) noexcept;
   bool isPaused() const { return run && run->isPaused; }
 
   /// Ends a run where it has stopped. What it has changed in the state still goes home.
@@ -144,7 +147,7 @@ private:
     std::unique_ptr<Event> origin;
     std::vector<Timed> timed;
     std::exception_ptr failure;
-    llvm::function_ref<void()> beforeCall; ///< Set during `goOn`.
+    AroundCall aroundCall; ///< Set during `goOn`.
   };
 
   std::optional<ir::BufferId> findPort(llvm::StringRef name) const;

@@ -112,8 +112,8 @@ size_t Executor::placeOf(Pause pause) const {
   return count;
 }
 
-void Executor::goOn(const std::atomic<bool> &mustStop, llvm::function_ref<void()> beforeCall) noexcept {
-  const llvm::SaveAndRestore<llvm::function_ref<void()>> aside(run->beforeCall, beforeCall);
+void Executor::goOn(const std::atomic<bool> &mustStop, AroundCall aroundCall) noexcept {
+  const llvm::SaveAndRestore<AroundCall> aside(run->aroundCall, aroundCall);
   try {
     const std::shared_ptr<void> active = device.activate();
     while (run->next < present().batch && !run->failure && !mustStop)

@@ -427,15 +427,25 @@ def test_a_gradient_that_forward_would_miss_is_an_error(use, mode, device):
     assert_close(model.layer.bias.grad.clone(), torch.full((4,), float(len(batch[0]))))
 
 
-def test_a_generator_state_that_forward_keeps_repeats_its_numbers(device):
+def default_generator(device):
+    return torch.cuda.default_generators[0] if device == "cuda" else torch.default_generator
+
+
+@pytest.mark.parametrize("way", ["function", "object", "attribute"])
+def test_a_generator_state_that_forward_keeps_repeats_its_numbers(way, device):
     generators = torch.cuda if device == "cuda" else torch
+    generators.get_rng_state()
 
     def forward(module, x):
-        module.state = generators.get_rng_state()
+        if way == "function":
+            module.state = generators.get_rng_state()
+        else:
+            module.state = (module.generator or default_generator(device)).get_state()
         return module.scale * torch.rand_like(x)
 
     (batch,) = batches(1)
-    model = optimize(Body(forward, scale=nn.Parameter(torch.ones(()))), batch, device)
+    generator = default_generator(device) if way == "attribute" else None
+    model = optimize(Body(forward, scale=nn.Parameter(torch.ones(())), generator=generator), batch, device)
     for _ in range(3):
         result = call(model, batch, device)
         generators.set_rng_state(model.state.cpu())

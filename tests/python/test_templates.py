@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import threading
 import time
 
 import pytest
@@ -186,6 +187,48 @@ def test_a_queued_backward_pass_ignores_the_flags_that_the_next_forward_pass_set
             if step % 6 == 0:
                 optimizer.step()
                 optimizer.zero_grad()
+    assert_same_state(model, eager)
+
+
+@pytest.mark.filterwarnings("ignore:Warning only once for all operators")
+def test_a_kernel_is_repeated_if_the_next_forward_pass_sets_a_flag_under_it():
+    armed, entered, switched, read = (threading.Event() for _ in range(4))
+
+    def flip(x, dims):
+        """The backward pass of `cumsum` calls it. The flag spoils its result."""
+        if armed.is_set() and not entered.is_set():
+            entered.set()
+            switched.wait(5)
+        factor = torch.nan if torch.are_deterministic_algorithms_enabled() else 1
+        if switched.is_set():
+            read.set()
+        return x.index_select(dims[0], torch.arange(x.shape[dims[0]] - 1, -1, -1)) * factor
+
+    def forward(module, x):
+        if armed.is_set() and not switched.is_set() and entered.wait(5):
+            torch.use_deterministic_algorithms(True)
+            switched.set()
+            h = x.exp()
+            read.wait(5)
+            torch.use_deterministic_algorithms(False)
+            del h
+        return module.layer(x).cumsum(1)
+
+    seed()
+    module, data = Body(forward, layer=nn.Linear(WIDTH, WIDTH)), sequences(12)
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("flip", flip, "CPU")
+        eager, model = copy.deepcopy(module), optimize(module, (torch.randn(3, 70, WIDTH),))
+        for each in (eager, model):
+            optimizer = adamw(each)
+            for step, batch in enumerate(data, 1):
+                call(each, batch).square().sum().backward()
+                if each is model and step == 9:
+                    armed.set()
+                if step % 6 == 0:
+                    optimizer.step()
+                    optimizer.zero_grad()
+    assert read.is_set()
     assert_same_state(model, eager)
 
 

@@ -27,7 +27,7 @@ from memopt._sources import _bitsandbytes
 from memopt._sources._attributes import ChangedAttributes
 from memopt._sources._call import Call, Target
 from memopt._sources._copy import copy_module
-from memopt._sources._generators import Seed
+from memopt._sources._generators import Seed, has_default_generator, refuse_in_capture
 from memopt._sources._model_tensors import HAS_HOOK, ModelTensors
 from memopt._sources._patches import guarding_gradients, patched, patched_in_both_passes
 from memopt._sources._pointers import RAW_POINTER, REFUSAL, Pointers
@@ -245,6 +245,8 @@ class EagerSource(Source):
     def _call_module(self, call: Call) -> Any:
         args, kwargs = call.arguments
         module, _, method, select = call.target
+        if has_default_generator(call.state.generators + call.inputs.generators, self.store.device):
+            refuse_in_capture()
         with patched(call.state.paths):
             result = interruptibly(lambda: method(*args, **kwargs))
             if select:

@@ -2,12 +2,14 @@
 
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
 import torch
 
 from memopt import _C
+
+HOST = torch.default_generator
 
 
 def is_generator(value: object) -> bool:
@@ -37,7 +39,7 @@ class Seed(NamedTuple):
     @classmethod
     def of(cls, device: torch.device) -> Self:
         if device.type == "cpu":
-            return cls(device, torch.default_generator.initial_seed())
+            return cls(device, HOST.initial_seed())
         torch.cuda.init()
         return cls(device, torch.cuda.default_generators[device.index].initial_seed())
 
@@ -49,20 +51,42 @@ class GeneratorInCapture:
         self._seed = seed
 
     def initial_seed(self) -> int:
-        return self._seed.value if _C.is_captured() else torch.default_generator.initial_seed()
+        return self._seed.value if _C.is_captured() else HOST.initial_seed()
 
     def get_state(self) -> torch.Tensor:
-        return read_state(torch.default_generator.get_state)
+        return read_state(HOST.get_state)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(torch.default_generator, name)
+        return getattr(HOST, name)
 
 
-def read_state(read: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
-    """A capture draws no numbers, so the device's generator is not where the model would find it eagerly."""
+def refuse_in_capture() -> None:
+    """A capture draws no numbers and has its own seed, so the device's generator is not as it is eagerly."""
     if _C.is_captured():
         _C.refuse_plan("the model reads the state of the random generator", "read it outside the model")
+
+
+def read_state(read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    refuse_in_capture()
     return read(*args, **kwargs)
+
+
+class GuardedGenerators(tuple[torch.Generator, ...]):
+    """Takes the place of `torch.cuda.default_generators`."""
+
+    __slots__ = ()
+
+    def __getitem__(self, index: Any) -> Any:
+        return read_state(super().__getitem__, index)
+
+    def __iter__(self) -> Iterator[torch.Generator]:
+        refuse_in_capture()
+        return super().__iter__()
+
+
+def has_default_generator(generators: list[Any], device: torch.device) -> bool:
+    default = HOST if device.type == "cpu" else tuple.__getitem__(torch.cuda.default_generators, device.index)
+    return any(each is default for each in generators)
 
 
 def state_of(generator: Any) -> Any:

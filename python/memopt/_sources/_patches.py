@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from memopt import _C
 from memopt._composite import is_wrapper, rewrapped
 from memopt._sources import _bitsandbytes
-from memopt._sources._generators import GeneratorInCapture, Seed, read_state
+from memopt._sources._generators import HOST, GeneratorInCapture, GuardedGenerators, Seed, read_state
 from memopt._sources._hook_closures import HookClosures
 from memopt._sources._pointers import Pointers
 
@@ -73,10 +73,26 @@ def show_seed(patches: Patches, seed: Seed) -> None:
     """Capture gives the device's generator another seed, to find out whether the model sets one."""
     if seed.device.type == "cpu":
         patches.put(torch.random, "default_generator", GeneratorInCapture(seed))
+        guard_host_generator(patches)
         return
+    patches.put(torch.cuda, "default_generators", GuardedGenerators(torch.cuda.default_generators))
     for owner in (torch.cuda, torch.cuda.random):
         patches.replace(owner, "initial_seed", lambda old: seed.value if _C.is_captured() else old())
         patches.replace(owner, "get_rng_state", read_state)
+
+
+def guard_host_generator(patches: Patches) -> None:
+    """Its class cannot be patched, so the name is looked up through torch's `__getattr__`."""
+    if "default_generator" not in vars(torch):  # Another model's pass is under way.
+        return
+    others = vars(torch)["__getattr__"]
+    patches.put(
+        torch,
+        "__getattr__",
+        lambda name: read_state(lambda: HOST) if name == "default_generator" else others(name),
+    )
+    patches.callback(setattr, torch, "default_generator", HOST)
+    del torch.default_generator
 
 
 @contextlib.contextmanager
