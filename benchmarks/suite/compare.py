@@ -6,6 +6,7 @@ Device memory is read from the driver, not from mem-opt.
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -39,6 +40,7 @@ COLUMNS = {
     "first_step_s": "To first step (s)",
     "driver_gib": "Driver (GiB)",
     "arena_over_live": "Arena / live peak",
+    "host_gib": "Host (GiB)",
     "host_bytes_per_parameter": "Host bytes per parameter",
 }
 
@@ -51,6 +53,8 @@ class Target:
     speedup: float | None  # the peer's step time over mem-opt's; None only reports it
     mode: str = "auto"
     others: tuple[str, ...] = ()  # peers that are only reported
+    optimizer_state: str | None = None
+    host_gib: float = math.inf  # the process's peak must stay under it
 
     @property
     def peers(self) -> tuple[str, ...]:
@@ -64,6 +68,7 @@ TARGETS = {
     "xl-30": Target("gpt2-xl", 30, "checkpointed", 1.1),
     "3b-16": Target("llama-3b", 16, "zero2-offload", 1.5),
     "7b-24": Target("llama-7b", 24, "floor", 0.4),
+    "7b-24-8bit": Target("llama-7b", 24, "floor", 0.9, optimizer_state="8bit", host_gib=50),
     "7b-infer-8": Target("llama-7b", 8, "infer-resident", 0.8),
     "xl-8-paged": Target("gpt2-xl", 8, "zero3-offload", 1.0, mode="paged"),
     "xl-20": Target("gpt2-xl", 20, "resident", 1.0),
@@ -90,6 +95,8 @@ def command_for(name: str, options: argparse.Namespace) -> list[str]:
     else:
         verb, flags = "train", TRAIN + ([] if options.no_clip else CLIP)
     flags += ["--mode", target.mode]
+    if target.optimizer_state:
+        flags += ["--optimizer-state", target.optimizer_state]
     if options.timeline_dir:
         flags += ["--timeline", str(options.timeline_dir / f"{name}.json")]
     files = [f"{model}.pt", "--inputs", f"{model}.batches.pt"]
@@ -102,11 +109,12 @@ def conditions(options: argparse.Namespace) -> Row:
 
 
 def compare(name: str, options: argparse.Namespace, peers: runs.Peers) -> Row:
-    """`holds` is None where the target or the options ask only for a report. Over the budget, it is False."""
+    """`holds` is None where the target or the options ask only for a report. Over a limit, it is False."""
     target = TARGETS[name]
     ours = runs.watched(*command_for(name, options))
     step = statistics.median(ours["step_seconds"][2:-1])
     fits = ours["driver_gib"] <= target.budget_gib + CONTEXT_GIB
+    fits = fits and ours["host_bytes"] < target.host_gib * 2**30
     row: Row = {
         "target": name,
         "workload": target.workload,

@@ -74,6 +74,16 @@ def test_preparation_precedes_timing_and_a_second_invocation_resumes(invoke, tmp
     assert log == ["time mem-opt", "time checkpointed"]
 
 
+@pytest.mark.parametrize(("host_gib", "status"), [(49, 0), (50, 1)])
+def test_the_8_bit_target_holds_only_on_a_small_host(invoke, tmp_path, host_gib, status):
+    program = tmp_path / "mem-opt"
+    text = program.read_text().replace("'time mem-opt'", "*sys.argv")
+    program.write_text(text.replace("'bound_by'", f"'host_bytes': {host_gib << 30}, 'bound_by'"))
+    found, log = invoke("7b-24-8bit")
+    assert found == status
+    assert "--optimizer-state 8bit" in log[1]
+
+
 def test_another_file_is_not_taken_for_results(invoke, tmp_path):
     (tmp_path / "results.jsonl").write_text("notes\n")
     with pytest.raises(SystemExit, match="holds no results"):
