@@ -22,6 +22,7 @@ from memopt._signals import held
 
 READS = frozenset({"tensor", "state", "optimizer_state", "gradient", "gradient_names", "gradient_norm"})
 CHANGE_WEIGHTS = frozenset({"update", "load_state", "load_checkpoint", "load_optimizer_state", "unfreeze"})
+NARROW_TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 class Store:
@@ -35,6 +36,8 @@ class Store:
         )
         self.skips_overflows = settings.amp == "fp16"
         self._quantizes = settings.quantizes
+        self._notice = settings.notice
+        self._expected_types = {settings.amp}  # Narrowing to these needs no notice.
         self.gradients = Gradients(weakref.proxy(self))
         self.deferred: weakref.WeakSet[DeferredResults] = weakref.WeakSet()
         self.holds_results = True  # The budget has had room to compute those.
@@ -117,7 +120,7 @@ class Store:
 
     def read_master(self, key: str, dtype: torch.dtype) -> Tensor | None:
         """The tensor in fp32, if it is kept more precisely than its type says."""
-        is_narrow = dtype in (torch.bfloat16, torch.float16) and self.has_masters
+        is_narrow = dtype in NARROW_TYPES and self.has_masters
         return self.model.tensor(key, torch.float32) if is_narrow else None
 
     def write(self, key: str, value: Tensor) -> None:
@@ -130,6 +133,14 @@ class Store:
             )
         else:
             self.model.load_state([(key, value.detach())])
+
+    def note_narrowing(self, key: str, dtype: torch.dtype) -> None:
+        if (name := NARROW_TYPES[dtype]) not in self._expected_types:
+            self._expected_types.add(name)
+            self._notice(
+                f"{key} takes the {name} values that it is given, but stays in fp32\n"
+                f"hint: pass amp='{name}' to optimize, to compute in that type"
+            )
 
     @contextlib.contextmanager
     def writing_at_once(self) -> Iterator[None]:

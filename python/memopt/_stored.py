@@ -18,7 +18,7 @@ from memopt._composite import is_frozen_subclass
 from memopt._errors import Error
 from memopt._gradients import gradient_place
 from memopt._mirrors import Original
-from memopt._store import Store
+from memopt._store import NARROW_TYPES, Store
 
 View = Callable[[Tensor], Tensor]
 
@@ -126,6 +126,10 @@ class StoredTensor(Tensor):
         return dispatch(op, args, kwargs or {})
 
     def _set_data(self, value: Tensor) -> None:
+        # TRL narrows a quantized model's adapters this way. The type holds such values exactly.
+        if value.shape == self.shape and self.dtype == torch.float32 and value.dtype in NARROW_TYPES:
+            self.store.note_narrowing(self.key, value.dtype)
+            value = value.detach().to(self.dtype)
         if (value.shape, value.dtype) != (self.shape, self.dtype):
             raise Error(
                 f"{self.key} cannot change its shape or type inside mem-opt\n"

@@ -6,6 +6,7 @@ import accelerate
 import datasets
 import lightning
 import pytest
+import quantized
 import safetensors.torch
 import torch
 import trainers
@@ -68,6 +69,29 @@ def test_a_trainer_in_bf16(tmp_path, device):
     assert_close(
         *(history_of(trainers.plain(one, folder=tmp_path, device=device, bf16=True)) for one in pair), 3e-2
     )
+
+
+@pytest.mark.filterwarnings("ignore:.*get_apply_tensor_subclass")
+@pytest.mark.parametrize(
+    ("name", "amp"),
+    [("SFTTrainer", "bf16"), ("SFTTrainer", "off"), ("DPOTrainer", "bf16"), ("GRPOTrainer", "bf16")],
+)
+def test_trl_trains_adapters_on_a_4_bit_model(name, amp, tmp_path):
+    def run(prepare):
+        model = prepare(quantized.with_lora(quantized.quantized("nf4", tmp_path / "base")))
+        trainer = CASES[name][0](model, folder=tmp_path, bf16=True, max_steps=2, learning_rate=1e-3)
+        start = {
+            key: each.detach().float().clone() for key, each in model.named_parameters() if "lora" in key
+        }
+        return start, history_of(trainer)
+
+    notices = []
+    llama().save_pretrained(tmp_path / "base")
+    start, history = run(functools.partial(optimized, amp=amp, notice=notices.append))
+    expected_start, expected = run(lambda model: model)
+    assert_close(start, expected_start, 0)
+    assert_close(history, expected, 3e-2)
+    assert sum("stays in fp32" in each for each in notices) == (amp == "off")
 
 
 def test_under_a_trainer_the_logits_need_not_fit(tmp_path):
