@@ -111,6 +111,7 @@ class OptimizedModule(nn.Module):
     @held
     def save_checkpoint(self, folder: str | os.PathLike[str]) -> None:
         """Replaces the checkpoint in `folder`, whole or not at all. Only between updates."""
+        self._source.require_first_parameters()
         self._source.store.optimizers.save(self._source.store.model, os.fspath(folder))
 
     @held
@@ -119,6 +120,7 @@ class OptimizedModule(nn.Module):
 
         With `settings`, the groups of each optimizer get the learning rates and other values that they had.
         """
+        self._source.require_first_parameters()
         store = self._source.store
         store.make_trainable([key for key, each in store.parameters.items() if each.requires_grad])
         store.optimizers.load(store.model, os.fspath(folder), with_settings=settings)

@@ -198,6 +198,19 @@ def test_a_checkpoint_has_the_weights_and_their_scales(name, device, tmp_path):
     assert_same_values(second.state_dict(), eager.state_dict())
 
 
+@pytest.mark.parametrize("name", ["nf4", "int8"])
+def test_no_checkpoint_is_made_of_weights_that_merging_has_replaced(name, folder, tmp_path):
+    model, eager = (with_lora(quantized.quantized(name, folder)) for _ in range(2))
+    model = optimize(model, DATA[0])
+    model.save_checkpoint(tmp_path)
+    for one in (model, eager):
+        one.merge_adapter()
+    with pytest.raises(memopt.Error, match=r"q_proj\.base_layer\.weight.* has been replaced"):
+        model.save_checkpoint(tmp_path)
+    assert_close(evaluate(model, "cpu"), evaluate(eager, "cpu"))
+    assert_same_values(model.state_dict(), eager.state_dict())
+
+
 def rewrite_checkpoint(folder, version, keeps):
     """Keeps only the model's tensors that `keeps` accepts. docs/checkpoints.md defines the checksums."""
     manifest = json.loads((folder / "checkpoint.json").read_text())

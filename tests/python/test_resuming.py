@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 import torch
-from twins import adamw, batches, mlp, optimize, train
+from twins import adamw, assert_close, batches, mlp, optimize, train
 
 import memopt
 
@@ -72,3 +72,27 @@ def test_a_nan_batch_gets_a_notice_and_cannot_replace_the_checkpoint(mode: str, 
     assert sorted(tmp_path.iterdir()) == files
     assert model.load_checkpoint(tmp_path) == 3
     assert torch.tensor(train(model, batches(), optimizer=optimizer)).isfinite().all()
+
+
+CHANGES = {
+    "replaced": lambda model: setattr(model[0][0], "bias", torch.nn.Parameter(torch.ones(32), False)),
+    "tied": lambda model: setattr(model[0][0], "bias", model[1][0].bias),
+    "removed": lambda model: setattr(model[0][0], "bias", None),
+    "added": lambda model: setattr(model[0][0], "more", torch.nn.Parameter(torch.ones(32), False)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_checkpoints_are_refused_while_the_module_has_other_parameters(change: str, tmp_path: Path) -> None:
+    data = batches()
+    model = optimize(mlp(), data[0])
+    model.save_checkpoint(tmp_path)
+    own = dict(model[0][0]._parameters)
+    train(model, data)
+    CHANGES[change](model)
+    for use in (model.save_checkpoint, model.load_checkpoint):
+        with pytest.raises(memopt.Error, match=r"0\.0\.(bias|more) has been replaced.*\nhint: "):
+            use(tmp_path)
+    model[0][0]._parameters = own
+    model.load_checkpoint(tmp_path)
+    assert_close(train(model, data), train(mlp(), data))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from memopt import _C
+from memopt._composite import is_wrapper, parts_of
 from memopt._errors import Error
 from memopt._options import Arguments, Settings
 from memopt._parameters import TrainedParameters
@@ -39,12 +40,28 @@ class Source(ABC):
         root._source = self
         self._root = weakref.ref(root)
         self._trained = TrainedParameters(self.store, root.parameters())
+        self._first_parameters = parameters_of(root)
 
     @property
     def root(self) -> nn.Module:
         if (root := self._root()) is None:
             raise Error(GONE)
         return root
+
+    def require_first_parameters(self) -> None:
+        """A checkpoint has the runtime's parameters, so those must be the module's. New names do no harm."""
+        with self.store.running(only_reads=True):
+            first, now = self._first_parameters, parameters_of(self.root)
+        known, present = set(map(id, first.values())), set(map(id, now.values()))
+        changed = [
+            name for name, each in now.items() if id(each) not in known or first.get(name, each) is not each
+        ]
+        changed += [name for name, each in first.items() if id(each) not in present]
+        if changed:
+            raise Error(
+                f"{changed[0]} has been replaced, added or removed, which checkpoints cannot follow\n"
+                "hint: change parameters in place, as with copy_(), or use state_dict() or save_pretrained()"
+            )
 
     @abstractmethod
     def start(self, entry: Entry[Made], example: Arguments | None) -> Made:
@@ -83,3 +100,11 @@ class Source(ABC):
                 yield
             finally:
                 self._selects = selects
+
+
+def parameters_of(module: nn.Module) -> dict[str, Tensor]:
+    """A wrapper's inner tensors stand for it."""
+    found: dict[str, Tensor] = {}
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        found.update(parts_of(name, parameter) if is_wrapper(parameter) else [(name, parameter)])
+    return found
