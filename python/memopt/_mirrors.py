@@ -5,7 +5,7 @@ runtime next uses those, and follows them afterwards for as long as anything ref
 """
 
 import contextlib
-import os
+import ctypes
 import tempfile
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
@@ -104,15 +104,17 @@ def in_file(values: Tensor, folder: str) -> Tensor:
     """A copy whose pages the system can drop. Its file has no name, and goes with the last use of it."""
     size = values.untyped_storage().nbytes()
     try:
-        with tempfile.NamedTemporaryFile(dir=folder) as file:
-            os.posix_fallocate(file.fileno(), 0, size)  # Otherwise a full disk would end the process.
-            storage: Any = torch.UntypedStorage.from_file(file.name, shared=True, nbytes=size)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            # A write through the mapping would count towards the process, and a full disk would end that.
+            file.write((ctypes.c_char * size).from_address(values.untyped_storage().data_ptr()))
+            file.flush()
+            path = f"/proc/self/fd/{file.fileno()}"
+            storage: Any = torch.UntypedStorage.from_file(path, shared=True, nbytes=size)
     except OSError as error:
         raise Error(
             f"cannot put a copy of a tensor in {folder}: {error.strerror}\n"
             "hint: saving needs room for the weights in offload_dir"
         ) from None
-    storage.copy_(values.untyped_storage())
     return values.new_empty(0).set_(storage, values.storage_offset(), values.shape, values.stride())
 
 

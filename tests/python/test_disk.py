@@ -15,6 +15,7 @@ from process_memory import reading
 from twins import Body, adamw, assert_close, batches, call, mlp, optimize, train
 
 import memopt
+from memopt._mirrors import in_file
 
 MIB = 2**20
 DATA = text()
@@ -220,3 +221,11 @@ def test_paged_mode_needs_the_state_on_the_host(tmp_path):
     with pytest.raises(memopt.Error, match="too little host memory"):
         model(*WIDE[0], torch.tensor(True))
     assert_close(train(model, [example], optimizer=optimizer), expected[1:])
+
+
+def test_the_file_of_a_copy_never_has_a_name(tmp_path):
+    eager = mlp(depth=1, width=1024)
+    os.utime(tmp_path, ns=(0, 0))
+    values = in_file(eager[0][0].weight.detach().t(), str(tmp_path))
+    assert values.equal(eager[0][0].weight.t())
+    assert tmp_path.stat().st_mtime_ns == 0  # A name would have changed the folder.
