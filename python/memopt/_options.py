@@ -103,7 +103,7 @@ class Settings:
                 options[size] = "auto"
             elif isinstance(options[size], float) and options[size] >= 2**10:
                 options[size] = int(options[size])  # A smaller one is more likely a share or GiB.
-        options["offload_dir"] = os.fspath(options["offload_dir"] or "")
+        options["offload_dir"] = os.path.expanduser(options["offload_dir"] or "")
         self.offload_dir: str = options["offload_dir"]
         options["quantize"] = options["quantize"] or "none"
         patterns = options["unquantized"]

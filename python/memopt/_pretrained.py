@@ -70,7 +70,7 @@ def load_pretrained(
         raise TypeError(
             f"{kind!r} has no from_pretrained\nhint: pass a class such as AutoModelForCausalLM first"
         )
-    loader = _C.WeightLoader(os.fspath(offload_dir or ""))
+    loader = _C.WeightLoader(os.path.expanduser(offload_dir or ""))
     try:
         with loading_on_this_thread(), SpillingConversions(loader):
             loaded = kind.from_pretrained(name_or_folder, **kwargs)

@@ -229,3 +229,11 @@ def test_the_file_of_a_copy_never_has_a_name(tmp_path):
     values = in_file(eager[0][0].weight.detach().t(), str(tmp_path))
     assert values.equal(eager[0][0].weight.t())
     assert tmp_path.stat().st_mtime_ns == 0  # A name would have changed the folder.
+
+
+def test_a_tilde_is_the_home_folder(base, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    from_files(base, dtype=torch.bfloat16, offload_dir="~/loaded")
+    with_state_on_disk(Path("~/state"))
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["loaded", "state"]
