@@ -161,7 +161,8 @@ class OptimizedModule(nn.Module):
             if (moved := fn(probe)).dtype != probe.dtype or (moved.device != device and not moved.is_cpu):
                 raise Error(
                     "an optimized module cannot be moved or converted\n"
-                    "hint: pass device= and amp= to optimize, or convert its static_module()"
+                    "hint: pass device= and amp= to optimize, or convert its static_module(); "
+                    "with Trainer, turn bf16_full_eval and fp16_full_eval off"
                 )
         return self
 

@@ -94,6 +94,11 @@ def test_trl_trains_adapters_on_a_4_bit_model(name, amp, tmp_path):
     assert sum("stays in fp32" in each for each in notices) == (amp == "off")
 
 
+def test_a_setting_that_would_convert_the_model_is_named(tmp_path):
+    with pytest.raises(memopt.Error, match=r"hint: .*bf16_full_eval"):
+        trainers.plain(optimized(llama()), folder=tmp_path, bf16_full_eval=True).evaluate()
+
+
 def test_under_a_trainer_the_logits_need_not_fit(tmp_path):
     def wide():
         torch.manual_seed(0)
