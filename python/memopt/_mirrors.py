@@ -5,18 +5,15 @@ runtime next uses those, and follows them afterwards for as long as anything ref
 """
 
 import contextlib
-import ctypes
-import tempfile
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from memopt._errors import Error
-
-SMALLEST_IN_FILE = 1 << 20
+from memopt._host_memory import CopySpill
 
 
 class Original(NamedTuple):
@@ -28,10 +25,10 @@ class Original(NamedTuple):
 
 
 class Mirrors:
-    """With a `folder`, large ones lie in files there, so that a model larger than the host can be saved."""
+    """Those that do not fit lie in files, so that a model larger than the host can be saved."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
+    def __init__(self, spill: CopySpill) -> None:
+        self._spill = spill
         self._values: dict[Hashable, Tensor] = {}
         self._originals: dict[Hashable, Original] = {}
         self._is_busy = False  # The reads and writes are its own.
@@ -41,9 +38,7 @@ class Mirrors:
         if place not in self._values:
             if (values := original.read()) is None:
                 raise Error(f"{original.name} has been used up by an update\nhint: read it before the step")
-            if self._folder and values.nbytes >= SMALLEST_IN_FILE:
-                values = in_file(values, self._folder)
-            self._values[place], self._originals[place] = values, original
+            self._values[place], self._originals[place] = self._spill.keep(values), original
         return self._values[place]
 
     def release(self, place: Hashable) -> Tensor | None:
@@ -70,18 +65,27 @@ class Mirrors:
 
     def refresh(self, place: Hashable | None = None) -> None:
         """The stored values may have changed. A mirror whose memory nothing refers to is dropped."""
+        self._drop_unused(place)
         with self._working_on(place) as places:
             for each in places:
-                values = if_used_elsewhere(self._values, each)
-                if values is None or (stored := self._originals[each].read()) is None:
+                if (stored := self._originals[each].read()) is None:
                     self.release(each)
                 else:
-                    self._values[each] = values.copy_(stored)
+                    self._values[each].copy_(stored)
+
+    def _drop_unused(self, place: Hashable | None) -> None:
+        with self._working_on(place) as places:
+            for each in places:
+                if (values := if_used_elsewhere(self._values, each)) is None:
+                    self.release(each)
+                else:
+                    self._values[each] = values
 
     @contextlib.contextmanager
     def following(self, place: Hashable | None = None) -> Iterator[None]:
         """For a change to the stored values of `place`, or to any."""
         self.write_back(place)
+        self._drop_unused(place)  # The runtime may need their room.
         try:
             yield
         finally:
@@ -98,24 +102,6 @@ class Mirrors:
                 yield list(self._values) if place is None else [place] * (place in self._values)
         finally:
             self._is_busy = False
-
-
-def in_file(values: Tensor, folder: str) -> Tensor:
-    """A copy whose pages the system can drop. Its file has no name, and goes with the last use of it."""
-    size = values.untyped_storage().nbytes()
-    try:
-        with tempfile.TemporaryFile(dir=folder) as file:
-            # A write through the mapping would count towards the process, and a full disk would end that.
-            file.write((ctypes.c_char * size).from_address(values.untyped_storage().data_ptr()))
-            file.flush()
-            path = f"/proc/self/fd/{file.fileno()}"
-            storage: Any = torch.UntypedStorage.from_file(path, shared=True, nbytes=size)
-    except OSError as error:
-        raise Error(
-            f"cannot put a copy of a tensor in {folder}: {error.strerror}\n"
-            "hint: saving needs room for the weights in offload_dir"
-        ) from None
-    return values.new_empty(0).set_(storage, values.storage_offset(), values.shape, values.stride())
 
 
 def if_used_elsewhere(tensors: dict[Hashable, Tensor], place: Hashable) -> Tensor | None:

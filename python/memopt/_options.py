@@ -11,6 +11,7 @@ import torch
 from memopt import _C
 from memopt._built import WITH_CUDA
 from memopt._errors import in_python_terms
+from memopt._host_memory import CopySpill
 from memopt._quantize import never_quantized
 from memopt._signals import InterruptCheck
 
@@ -104,7 +105,7 @@ class Settings:
             elif isinstance(options[size], float) and options[size] >= 2**10:
                 options[size] = int(options[size])  # A smaller one is more likely a share or GiB.
         options["offload_dir"] = os.path.expanduser(options["offload_dir"] or "")
-        self.offload_dir: str = options["offload_dir"]
+        self.spill = CopySpill(options["host_budget"], options["offload_dir"])
         options["quantize"] = options["quantize"] or "none"
         patterns = options["unquantized"]
         options["unquantized"] = [patterns] if isinstance(patterns, str) else list(patterns)

@@ -49,7 +49,8 @@ class Store:
         self.owners: dict[str, weakref.ref[torch.optim.Optimizer]] = {}  # Of the parameters' moments.
         self.adamw: Callable[[], Any] = lambda: None  # The last `memopt.AdamW`, if it still exists.
         self.optimizers = Optimizers(self.parameters)
-        self.mirrors = Mirrors(settings.offload_dir)  # By the tensors' keys, and by `gradient_place`.
+        self.spill = settings.spill
+        self.mirrors = Mirrors(self.spill)  # By the tensors' keys, and by `gradient_place`.
         self._turns: dict[int, threading.RLock] = {}
         self._running_in: int | None = None  # The id of the process.
         self._writes: dict[str, Tensor] | None = None

@@ -15,7 +15,7 @@ from process_memory import reading
 from twins import Body, adamw, assert_close, batches, call, mlp, optimize, train
 
 import memopt
-from memopt._mirrors import in_file
+from memopt._host_memory import bytes_in, in_file
 
 MIB = 2**20
 DATA = text()
@@ -74,6 +74,27 @@ def test_other_shapes_and_evaluation(base, device):
     with torch.no_grad():
         assert_close(*(call(model, shorter[0], device).logits for model in models))
     assert_close(*(tune(model, shorter, device) for model in models))
+
+
+@pytest.mark.parametrize("has_folder", [False, True])
+def test_more_weights_go_to_the_disk_when_a_batch_needs_the_host(base, has_folder, tmp_path):
+    """With no recomputation, its activations take about 100 MiB. A changed weight is not its file's."""
+    tokens = torch.randint(64, (4, 48), generator=torch.Generator().manual_seed(0))
+    data = [DATA[0], DATA[1], DATA[2], {"input_ids": tokens, "labels": tokens}]
+    options = {"recompute": "never"} | ({"offload_dir": tmp_path} if has_folder else {})
+    model = from_disk(base, host_budget=host_budget(260), **options)
+    assert model.report().from_disk_bytes == 0
+    losses = []
+    for each in model, optimize(lora(from_files(base)), DATA[0]):
+        each.base_model.model.model.layers[0].mlp.up_proj.base_layer.weight.data.mul_(2)
+        optimizer = adamw(each)
+        for index, batch in enumerate(data * 2):
+            (loss := call(each, batch).loss).backward()
+            losses.append(loss.item())
+            if index % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+    assert_close(losses[:8], losses[8:])
 
 
 def test_converted_weights_need_a_folder_and_the_message_comes_first(base, expected, device, tmp_path):
@@ -237,3 +258,37 @@ def test_a_tilde_is_the_home_folder(base, tmp_path, monkeypatch):
     from_files(base, dtype=torch.bfloat16, offload_dir="~/loaded")
     with_state_on_disk(Path("~/state"))
     assert sorted(each.name for each in tmp_path.iterdir()) == ["loaded", "state"]
+
+
+def assert_little_memory_since(before):
+    """It is less than a copy of `base` would take."""
+    assert reading("RssAnon") - before < 64 * MIB
+
+
+def test_saving_needs_no_copy_in_memory(base, tmp_path):
+    model = optimize(from_files(base), DATA[0], infer=True, budget="24MiB", host_budget=host_budget(60))
+    before = reading("RssAnon")
+    model.save_pretrained(tmp_path)
+    assert_little_memory_since(before)
+    assert_close(from_files(tmp_path).state_dict(), from_files(base).state_dict(), 0)
+
+
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_a_static_module_that_does_not_fit_lies_in_files_and_merges(base, quantize):
+    model = from_disk(base, quantize=quantize)
+    before = reading("RssAnon")
+    module = model.static_module()
+    assert_little_memory_since(before)
+    merged = module.merge_and_unload()
+    expected = (
+        optimize(lora(from_files(base)), None, quantize=quantize).static_module()
+        if quantize
+        else lora(from_files(base))
+    )
+    assert_close(merged.state_dict(), expected.merge_and_unload().state_dict(), 0)
+
+
+def test_copies_go_by_the_host_budget_as_it_is_spelled():
+    sizes = {"1000": 1000, "1e3": 1000, "2 kb": 2000, "2k": 2048, "1.5gib": 3 << 29, "1,000,000": 0}
+    assert {text: bytes_in(text) for text in sizes} == sizes
+    assert bytes_in("50%") * 2 == bytes_in("100%") > reading("VmRSS")

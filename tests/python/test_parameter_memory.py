@@ -107,7 +107,8 @@ def test_a_write_through_numpy_inside_the_model_is_refused():
         optimize(Body(forward, layers=mlp()), batches()[0])
 
 
-def test_saving_keeps_large_tensors_in_the_offload_folder(device, tmp_path):
+def test_saving_keeps_tensors_that_do_not_fit_in_the_offload_folder(device, tmp_path, monkeypatch):
+    monkeypatch.setattr("memopt._host_memory.available_memory", lambda: 0)
     eager, folder = mlp(width=512), tmp_path / "offload"
     folder.mkdir()
     model = optimize(eager, None, device, offload_dir=folder)

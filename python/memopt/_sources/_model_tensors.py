@@ -87,7 +87,7 @@ class ModelTensors:
 
     def on_host(self, only_rank0: bool, dtype: torch.dtype | None) -> dict[str, Tensor]:
         """Copies of the originals' classes, by their keys. What is quantized keeps its type."""
-        values = self._store.weights(only_rank0, dtype)
+        values = self._read_all(only_rank0, dtype)
         for stored in self.stored.values():
             key, value = stored.key, values[stored.key].detach()
             if key in self._quantized and only_rank0 and stored.numel() == 1:
@@ -97,6 +97,16 @@ class ModelTensors:
             is_trained = isinstance(stored, nn.Parameter) and stored.requires_grad
             values[key] = like(self.leaves[key], value, requires_grad=is_trained)
         return values
+
+    def _read_all(self, only_rank0: bool, dtype: torch.dtype | None) -> dict[str, Tensor]:
+        """The runtime reads them faster all at once, but may meanwhile hold each in two forms."""
+        store = self._store
+        size = sum(
+            each.numel() * max(each.itemsize, (dtype or each.dtype).itemsize) for each in self.stored.values()
+        )
+        if store.is_sharded or store.spill.has_room_for(2 * size):
+            return store.weights(only_rank0, dtype)
+        return {key: store.spill.keep(store.model.tensor(key, dtype)) for key in self.leaves}
 
     def give_attributes(self, values: dict[str, Tensor]) -> None:
         """Gives those copies the attributes that the stored tensors have now."""
