@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -12,12 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from memopt import _C
 from memopt._adamw import AdamW
 from memopt._errors import Error
 from memopt._operators import new_tensors_on_host
-from memopt._optimizers import adopt
+from memopt._optimizers import Adopted, adopt
 from memopt._sources._call import CACHES
 from memopt._sources._patches import Patches
 from memopt._sources._source import Source
@@ -58,6 +61,8 @@ def install_in_torch() -> None:
 def add_param_group(old: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
     old(optimizer, *args, **kwargs)
     has_stored = any(isinstance(each, StoredParameter) for each in optimizer.param_groups[-1]["params"])
+    if has_stored:
+        install_in_trainer_if_used()
     if has_stored and not isinstance(optimizer, AdamW):
         adopt(optimizer)
 
@@ -127,29 +132,49 @@ def install_in_torchao_quantizer() -> None:
         wrap(quantizer, "flatten_tensor_state_dict", flatten)
 
 
+def install_in_trainer_if_used() -> None:
+    """Importing it takes seconds. Before it resumes, it makes an optimizer or loads the weights."""
+    if hasattr(sys.modules.get("transformers.trainer"), "Trainer"):
+        install_in_trainer()
+
+
 @functools.cache
 def install_in_trainer() -> None:
-    """It saves on one rank, but all must gather the shards. And it would load all moments onto each GPU."""
+    """It saves on one rank, but all must gather the shards. And it would load all moments into memory."""
 
-    def around(method: str, context: Callable[[Store], contextlib.AbstractContextManager[Any]]) -> None:
+    def around(method: str, context: Callable[[Any, Store], contextlib.AbstractContextManager[Any]]) -> None:
         def call(old: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
             store = next(
                 (each.store for each in trainer.model.parameters() if isinstance(each, StoredTensor)), None
             )
-            with context(store) if store and store.is_sharded else contextlib.nullcontext():
+            with context(trainer, store) if store else contextlib.nullcontext():
                 return old(trainer, *args, **kwargs)
 
         wrap(sys.modules["transformers"].Trainer, method, call)
 
-    around("save_model", lambda store: store.gathered("weights"))
-    around("_save_optimizer_and_scheduler", lambda store: store.gathered("moments"))
-    around("_load_optimizer_and_scheduler", lambda _: loading_to_host())
+    def gathered(store: Store, what: str) -> contextlib.AbstractContextManager[Any]:
+        return store.gathered(what) if store.is_sharded else contextlib.nullcontext()
+
+    around("save_model", lambda _, store: gathered(store, "weights"))
+    around("_save_optimizer_and_scheduler", lambda _, store: gathered(store, "moments"))
+    around("_load_optimizer_and_scheduler", lambda trainer, _: loading_to_host(trainer.optimizer))
 
 
 @contextlib.contextmanager
-def loading_to_host() -> Iterator[None]:
+def loading_to_host(optimizer: Any) -> Iterator[None]:
+    """Moments that the runtime takes stay in their file until then. Any others live on the host anyway."""
+    optimizer = getattr(optimizer, "optimizer", optimizer)  # accelerate wraps it.
+    is_fused = isinstance(optimizer, AdamW) or (isinstance(optimizer, Adopted) and optimizer._is_fused())
+
+    def load(old: Callable[..., Any], file: Any, **options: Any) -> Any:
+        maps = is_fused and os.path.basename(file).startswith("optimizer")
+        loaded = old(file, **options | {"map_location": "cpu", "mmap": maps})
+        if maps:  # The runtime then drops each one's pages once it has read them.
+            _C.WeightLoader("").adopt([each for each in tree_leaves(loaded) if isinstance(each, Tensor)])
+        return loaded
+
     with Patches() as patches:
-        patches.replace(
-            torch, "load", lambda old, file, **options: old(file, **options | {"map_location": "cpu"})
-        )
+        patches.replace(torch, "load", load)
         yield
+    for state in optimizer.state.values() if is_fused else ():  # Trainer may write that file again.
+        state.update(tree_map_only(Tensor, Tensor.clone, dict(state)))

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from memopt._composite import is_wrapper, rewrapped
 from memopt._errors import Error
+from memopt._integrations import install_in_trainer_if_used
 from memopt._report import Report, Snapshots, convert
 from memopt._signals import held
 from memopt._sources import _exported
@@ -95,6 +96,7 @@ class OptimizedModule(nn.Module):
     @held
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         """As for any module, but a state that is refused changes no weight. `assign` makes no difference."""
+        install_in_trainer_if_used()
         given = inspect.signature(super().load_state_dict).bind(state_dict, *args, **kwargs)
         for arguments in (given.arguments, given.arguments.get("kwargs", {})):
             if "assign" in arguments:

@@ -3,6 +3,7 @@
 import functools
 
 import accelerate
+import adapters
 import datasets
 import lightning
 import pytest
@@ -12,11 +13,13 @@ import torch
 import trainers
 import transformers as hf
 import trl
+from process_memory import forget_peak, reading
 from stock import batch_for, download, tiny
 from trainers import history_of, lora, optimized
 from twins import assert_close
 
 import memopt
+from memopt._host_memory import trim_heap
 
 llama = functools.partial(tiny, "llama")
 CASES = {
@@ -62,6 +65,26 @@ def test_a_trainer_trains_evaluates_saves_and_resumes(name, tmp_path):
     )
     assert files == expected_files
     assert_close(weights, expected_weights, 1e-3)
+
+
+def test_resuming_holds_no_whole_copy_of_the_moments(tmp_path):
+    def start(prepare, folder):
+        model = prepare(adapters.llama(hidden_size=512, intermediate_size=2048, num_hidden_layers=4))
+        return trainers.plain(model, folder=folder, max_steps=3, eval_strategy="no", learning_rate=1e-4)
+
+    expected = history_of(start(lambda model: model, tmp_path))
+    trainer, growth = start(optimized, tmp_path / "resumed"), []
+
+    def measure(checkpoint):
+        hf.Trainer._load_optimizer_and_scheduler(trainer, checkpoint)  # This gives the moments their homes.
+        trim_heap()
+        before = forget_peak()
+        hf.Trainer._load_optimizer_and_scheduler(trainer, checkpoint)
+        growth.append(reading("VmHWM") - before)
+
+    trainer._load_optimizer_and_scheduler = measure
+    assert_close(history_of(trainer, resume_from_checkpoint=str(tmp_path / "checkpoint-2")), expected, 1e-3)
+    assert growth[0] < (tmp_path / "checkpoint-2/optimizer.pt").stat().st_size / 2
 
 
 def test_a_trainer_in_bf16(tmp_path, device):
