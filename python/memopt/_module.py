@@ -37,6 +37,7 @@ class OptimizedModule(nn.Module):
     """Is an instance of the original's class too. The runtime holds its weights, and makes its calls."""
 
     _source: Source
+    _whole: tuple[nn.Module, str] | None  # If it stands for a submodule: what `optimize` made, and the path.
     _plain_class: type[nn.Module]
     device = Device()
 
@@ -48,6 +49,8 @@ class OptimizedModule(nn.Module):
         return self._run_in_budget("__call__", super().__call__, args, kwargs)
 
     def _run_in_budget(self, name: str, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._whole:
+            name = f"{self._whole[1]}.{name}"
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(self._source.call)(self, name, method, args, kwargs)
         if (ddp := nn.parallel.DistributedDataParallel._get_active_ddp_module()) is not None:
@@ -108,7 +111,8 @@ class OptimizedModule(nn.Module):
     def static_module(self, *, only_rank0: bool = False, dtype: torch.dtype | None = None) -> Any:
         """A plain module of the original's class on the host, with the present weights."""
         with self._source.store.turn:
-            return self._source.static_module(only_rank0, dtype)
+            module = self._source.static_module(only_rank0, dtype)
+        return module.get_submodule(self._whole[1]) if self._whole else module
 
     @held
     def save_checkpoint(self, folder: str | os.PathLike[str]) -> None:
@@ -218,17 +222,19 @@ def optimized_class(module: nn.Module) -> type[OptimizedModule]:
     kind: Any = type(module)
     if isinstance(module, torch.fx.GraphModule):  # Each has a class of its own, which holds its code.
         kind = type(kind.__new__(kind))
-    return make_class(kind, frozenset(parts.intersection(ADDED)))
+    unloads = frozenset(name for name in UNLOADS if callable(getattr(module, name, None)))
+    return make_class(kind, frozenset(parts.intersection(ADDED)), unloads - parts)
 
 
 @functools.lru_cache(maxsize=256)
-def make_class(kind: Any, taken: frozenset[str]) -> type[OptimizedModule]:
+def make_class(kind: Any, taken: frozenset[str], unloads: frozenset[str]) -> type[OptimizedModule]:
     @functools.wraps(kind.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self._run_in_budget("forward", super(made, self).forward, args, kwargs)
 
-    # A slot, because the source refers to the module's dictionary, and a cycle would keep the budget taken.
-    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__slots__": ("_source",)}
+    # Slots, because the source refers to the module's dictionary, and a cycle would keep the budget taken.
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    names |= {"__slots__": ("_source", "_whole")} | {name: unloading(name) for name in unloads}
     names |= {"__doc__": kind.__doc__, "_plain_class": kind, "forward": forward}
     # What the module has itself comes before what mem-opt adds.
     names |= {name: inspect.getattr_static(kind, name) for name in ADDED if hasattr(kind, name)}
@@ -262,5 +268,26 @@ def with_all_weights(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def unloading(name: str) -> Callable[..., Any]:
+    """The method returns a submodule, which the caller keeps in place of the module."""
+
+    def call(self: OptimizedModule, *args: Any, **kwargs: Any) -> Any:
+        method: Any = getattr(super(OptimizedModule, self), name, None) or self.__getattr__(name)
+        part = method(*args, **kwargs)
+        source = self._source
+        source.note_new_structure()
+        path = next((path for path, each in source.root.named_modules() if each is part), "")
+        if not path:
+            return part
+        # The root holds the submodule, so another object with the same attributes holds the root.
+        made = object.__new__(optimized_class(part))
+        made.__dict__ = vars(part)
+        made._source, made._whole = source, (source.root, path)
+        return made
+
+    return call
+
+
 # For methods of transformers and peft.
+UNLOADS = "merge_and_unload", "unload"
 WRAPPERS = {"generate": without_select, "save_pretrained": with_all_weights, "push_to_hub": with_all_weights}

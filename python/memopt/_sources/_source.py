@@ -37,7 +37,7 @@ class Source(ABC):
         """Makes the optimized module, which is of the class that `class_for` gives for a plain one."""
 
     def _attach(self, root: Any) -> None:
-        root._source = self
+        root._source, root._whole = self, None
         self._root = weakref.ref(root)
         self._trained = TrainedParameters(self.store, root.parameters())
         self._first_parameters = parameters_of(root)
@@ -76,6 +76,9 @@ class Source(ABC):
         self, module: nn.Module, name: str, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
         """Runs `method` of the module or a submodule within the budget. `name` tells it from the others."""
+
+    def note_new_structure(self) -> None:  # noqa: B027
+        """Submodules have been replaced."""
 
     def weights(self, only_rank0: bool, dtype: torch.dtype | None) -> dict[str, Tensor]:
         """Host copies of the stored tensors, by their keys."""

@@ -41,6 +41,11 @@ class StaticSource(EagerSource):
         self._count = 0
         self._parts: list[nn.Module] | None = None
 
+    def note_new_structure(self) -> None:
+        self._states.clear()
+        self._numbers.clear()
+        self._parts = None
+
     def _prepare(self, target: Target, arguments: Arguments) -> StaticCall:
         root = self.root
         if self._parts is None:
