@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from memopt import _C
 from memopt._errors import Error
+from memopt._host_memory import trim_heap
 
 # Their results follow from their tensors alone, so loading the same files gives them again.
 CONVERSIONS = {Tensor.to, Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.contiguous, Tensor.clone}
@@ -31,6 +32,8 @@ class SpillingConversions(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         sources = tree_leaves(args[:1]) if function in CONVERSIONS else []
         are_in_files = sources and all(map(is_plain, sources)) and self._loader.adopt(sources)
+        if are_in_files:
+            trim_heap()  # A quantizer's work on the last weight leaves several times its size behind.
         result = function(*args, **(kwargs or {}))
         # A mapping of a file cannot be resized, so one that can is new.
         if are_in_files and is_plain(result) and result.untyped_storage().resizable():
@@ -86,6 +89,7 @@ def load_pretrained(
     )
     for module in (each for each in modules if isinstance(each, nn.Module)):
         loader.adopt([each.data for each in itertools.chain(module.parameters(), module.buffers())])
+    trim_heap()
     return loaded
 
 

@@ -12,9 +12,11 @@ import safetensors.torch
 import torch
 import transformers as hf
 from adapters import SIZES, from_files, llama, lora, size_of, text, trained, tune
+from process_memory import forget_peak, reading
 from twins import MODES, adamw, assert_close, assert_same_state, batches, call, mlp, optimize, seed, train
 
 import memopt
+from memopt._host_memory import trim_heap
 
 DATA = text()
 EXAMPLES = pytest.mark.parametrize("example", [DATA[0], None], ids=["example", "no_example"])
@@ -236,6 +238,18 @@ class TestMetaDevice:
             model.save_checkpoint(tmp_path / "full")
         model.load_checkpoint(tmp_path / "full")
         assert train(model, data) == train(full, data)
+
+
+def test_quantizing_on_load_takes_little_more_than_the_quantized_weights(tmp_path):
+    llama(hidden_size=512, intermediate_size=2048, num_hidden_layers=16).save_pretrained(tmp_path)
+    config = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    expected = plainly(tmp_path, quantization_config=config, device_map="cpu")
+    trim_heap()
+    before = forget_peak()
+    module = from_files(tmp_path, quantization_config=config, device_map="cpu")
+    assert reading("VmHWM") - before < size_of(tmp_path) * 3 / 4
+    assert reading("VmRSS") - before < size_of(tmp_path) / 4
+    assert_close(module.state_dict(), expected.state_dict(), 0)
 
 
 def test_host_memory_holds_the_weights_at_most_once(child_environment, tmp_path):
