@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import json
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ from memopt._host_memory import trim_heap
 CONVERSIONS = {Tensor.to, Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.contiguous, Tensor.clone}
 CONVERSIONS |= {torch.cat, torch.stack}
 NO_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
+PIPELINE = "model_index.json"
 
 
 class SpillingConversions(TorchFunctionMode):
@@ -82,7 +85,8 @@ def load_pretrained(
             f"a file of {name_or_folder} is missing: {error}\nhint: copy or download it again"
         ) from None
     except Exception:
-        refuse_damaged_files(Path(name_or_folder, kwargs.get("subfolder") or ""))
+        for folder in folders_of(os.fspath(name_or_folder), kwargs):
+            refuse_damaged_files(folder)
         raise
     modules = (
         [loaded] if isinstance(loaded, nn.Module) else tree_leaves(getattr(loaded, "components", loaded))
@@ -93,8 +97,33 @@ def load_pretrained(
     return loaded
 
 
+def folders_of(name: str, kwargs: dict[str, Any]) -> list[Path]:
+    """Those with a model's files, which may be in the hub's cache. A pipeline has one for each part."""
+    subfolder = kwargs.get("subfolder") or ""
+    folder = Path(name, subfolder)
+    if not folder.is_dir() and (hub := sys.modules.get("huggingface_hub")):
+        for file in "config.json", PIPELINE:
+            with contextlib.suppress(ValueError):  # It is no name of the hub's.
+                where = {key: kwargs.get(key) for key in ("cache_dir", "revision")}
+                if isinstance(
+                    found := hub.try_to_load_from_cache(name, os.path.join(subfolder, file), **where), str
+                ):
+                    folder = Path(found).parent
+    return sorted(folder.glob("*/")) if (folder / PIPELINE).exists() else [folder]
+
+
 def refuse_damaged_files(folder: Path) -> None:
     """The library's own message does not say which file it is."""
+    for index in sorted(folder.glob("*.*.index*.json")):
+        try:
+            listing = json.loads(index.read_bytes())
+            is_whole = "metadata" in listing and {*map(type, listing["weight_map"].values())} == {str}
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            is_whole = False
+        if not is_whole:
+            raise Error(
+                f"{index} is damaged: it is no list of shards\nhint: copy or download it again"
+            ) from None
     for file in sorted(folder.glob("*.safetensors")):
         try:
             _C.map_weights(os.fspath(file))

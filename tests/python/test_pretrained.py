@@ -1,6 +1,7 @@
 """Weights that come from files, or that a module does not have yet."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -176,6 +177,32 @@ class TestBadFiles:
         with pytest.raises(memopt.Error, match=damage) as caught:
             from_files(base)
         assert shard.name in str(caught.value) and "hint: " in str(caught.value)
+
+    @pytest.mark.parametrize("contents", ["{", "[]", "{}", '{"metadata": {}, "weight_map": 1}'])
+    def test_a_damaged_index_is_named(self, base, contents):
+        (base / "model.safetensors.index.json").write_text(contents)
+        with pytest.raises(memopt.Error, match=r"index\.json is damaged.*\nhint: "):
+            from_files(base)
+
+    @pytest.mark.parametrize("subfolder", ["", "part"])
+    def test_a_bad_shard_in_the_hubs_cache_is_named(self, base, tmp_path, subfolder):
+        repository, commit = tmp_path / "models--me--tiny", "a" * 40
+        folder = shutil.copytree(base, repository / "snapshots" / commit / subfolder)
+        (repository / "refs").mkdir()
+        (repository / "refs/main").write_text(commit)
+        where = {"cache_dir": tmp_path, "local_files_only": True, "subfolder": subfolder}
+        assert_same_state(from_files("me/tiny", **where), plainly(base))
+        os.truncate(shard := sorted(folder.glob("*.safetensors"))[1], 5000)
+        with pytest.raises(memopt.Error, match=f"{shard.name} is damaged"):
+            from_files("me/tiny", **where)
+
+    def test_a_bad_file_of_a_pipeline_is_named(self, tmp_path):
+        blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",)}
+        unet = diffusers.UNet2DModel(block_out_channels=(32,), **blocks)
+        diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained(tmp_path)
+        os.truncate(next(tmp_path.glob("unet/*.safetensors")), 50000)
+        with pytest.raises(memopt.Error, match=r"unet/.*safetensors is damaged"):
+            memopt.load_pretrained(diffusers.DDPMPipeline, tmp_path)
 
     @EXAMPLES
     def test_a_shard_that_is_cut_short_after_loading(self, base, example):
