@@ -77,6 +77,10 @@ def bytes_in(size: str) -> float:
     return float(number) * (1000 if rest == "b" else 1024) ** " kmgt".index(prefix or " ")
 
 
+def anonymous_memory() -> float:
+    return number_in("/proc/self/status", "RssAnon:") * 1024
+
+
 def available_memory() -> float:
     """The kernel can reclaim a cgroup's file cache, but not its shared memory."""
     available = number_in("/proc/meminfo", "MemAvailable:") * 1024

@@ -16,12 +16,13 @@ from torch.utils._pytree import tree_leaves
 
 from memopt import _C
 from memopt._errors import Error
-from memopt._host_memory import trim_heap
+from memopt._host_memory import anonymous_memory, trim_heap
 
 # Their results follow from their tensors alone, so loading the same files gives them again.
 CONVERSIONS = {Tensor.to, Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.contiguous, Tensor.clone}
 CONVERSIONS |= {torch.cat, torch.stack}
 NO_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
+MOST_UNTRIMMED = 16 << 20
 PIPELINE = "model_index.json"
 
 
@@ -31,12 +32,19 @@ class SpillingConversions(TorchFunctionMode):
     def __init__(self, loader: _C.WeightLoader) -> None:
         super().__init__()
         self._loader = loader
+        self._trimmed = anonymous_memory()
+
+    def trim_if_grown(self) -> None:
+        """A quantizer's work on a weight leaves several times its size behind."""
+        if anonymous_memory() > self._trimmed + MOST_UNTRIMMED:
+            trim_heap()
+            self._trimmed = anonymous_memory()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         sources = tree_leaves(args[:1]) if function in CONVERSIONS else []
         are_in_files = sources and all(map(is_plain, sources)) and self._loader.adopt(sources)
         if are_in_files:
-            trim_heap()  # A quantizer's work on the last weight leaves several times its size behind.
+            self.trim_if_grown()
         result = function(*args, **(kwargs or {}))
         # A mapping of a file cannot be resized, so one that can is new.
         if are_in_files and is_plain(result) and result.untyped_storage().resizable():
@@ -77,8 +85,9 @@ def load_pretrained(
             f"{kind!r} has no from_pretrained\nhint: pass a class such as AutoModelForCausalLM first"
         )
     loader = _C.WeightLoader(os.path.expanduser(offload_dir or ""))
+    conversions = SpillingConversions(loader)
     try:
-        with loading_on_this_thread(), SpillingConversions(loader):
+        with loading_on_this_thread(), conversions:
             loaded = kind.from_pretrained(name_or_folder, **kwargs)
     except FileNotFoundError as error:
         raise Error(
@@ -93,7 +102,7 @@ def load_pretrained(
     )
     for module in (each for each in modules if isinstance(each, nn.Module)):
         loader.adopt([each.data for each in itertools.chain(module.parameters(), module.buffers())])
-    trim_heap()
+    conversions.trim_if_grown()
     return loaded
 
 
