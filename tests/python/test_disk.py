@@ -1,5 +1,6 @@
 """State that exceeds the host budget, and lives on the disk."""
 
+import contextlib
 import copy
 import gc
 import os
@@ -15,7 +16,7 @@ from process_memory import reading
 from twins import Body, adamw, assert_close, batches, call, mlp, optimize, train
 
 import memopt
-from memopt._host_memory import bytes_in, in_file
+from memopt._host_memory import bytes_in, in_file, trim_heap
 
 MIB = 2**20
 DATA = text()
@@ -260,25 +261,31 @@ def test_a_tilde_is_the_home_folder(base, tmp_path, monkeypatch):
     assert sorted(each.name for each in tmp_path.iterdir()) == ["loaded", "state"]
 
 
-def assert_little_memory_since(before):
-    """It is less than a copy of `base` would take."""
-    assert reading("RssAnon") - before < 64 * MIB
+@contextlib.contextmanager
+def copying_within(budget):
+    """A whole copy of `base` would take most of the 128 MiB that mem-opt leaves for other things."""
+    trim_heap()
+    room = max(budget - 128 * MIB - reading("VmRSS"), 0)
+    before = reading("RssAnon")
+    yield
+    assert reading("RssAnon") - before < room + 32 * MIB
 
 
 def test_saving_needs_no_copy_in_memory(base, tmp_path):
-    model = optimize(from_files(base), DATA[0], infer=True, budget="24MiB", host_budget=host_budget(60))
-    before = reading("RssAnon")
-    model.save_pretrained(tmp_path)
-    assert_little_memory_since(before)
+    budget = host_budget(80)
+    model = optimize(from_files(base), DATA[0], infer=True, budget="24MiB", host_budget=budget)
+    with copying_within(budget):
+        model.save_pretrained(tmp_path)
     assert_close(from_files(tmp_path).state_dict(), from_files(base).state_dict(), 0)
 
 
 @pytest.mark.parametrize("quantize", [None, "nf4"])
 def test_a_static_module_that_does_not_fit_lies_in_files_and_merges(base, quantize):
-    model = from_disk(base, quantize=quantize)
-    before = reading("RssAnon")
-    module = model.static_module()
-    assert_little_memory_since(before)
+    original = lora(from_files(base))
+    budget = host_budget(150)
+    model = optimize(original, DATA[0], budget="24MiB", quantize=quantize, host_budget=budget)
+    with copying_within(budget):
+        module = model.static_module()
     merged = module.merge_and_unload()
     expected = (
         optimize(lora(from_files(base)), None, quantize=quantize).static_module()
