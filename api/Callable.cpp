@@ -2,6 +2,7 @@
 
 #include "api/Impl.h"
 #include "engine/AutogradNode.h"
+#include "engine/state/NamedState.h"
 #include "frontend/Dispatch.h"
 #include "frontend/capture/Recorder.h"
 #include "profiling/Trace.h"
@@ -54,6 +55,32 @@ void wrapBackward(const c10::IValue &result, const BackwardWrapper &wrapper) {
 
 std::function<c10::IValue()> takeDeferredResults(Model &model) {
   return alive(model.impl).loop().takeDeferred();
+}
+
+struct DirectPrecedent : engine::Precedent {};
+
+DirectCaller::DirectCaller(Model &model, const std::vector<at::Tensor> &inputs) {
+  if (const engine::Session &session = alive(model.impl); session.hasPlans())
+    if (const std::optional<engine::Precedent> found =
+            guarded([&] { return session.plans().precedent(inputs); }))
+      precedent = std::make_shared<DirectPrecedent>(DirectPrecedent{*found});
+}
+
+bool DirectCaller::call(Model &model, const std::vector<at::Tensor> &inputs,
+                        const std::vector<at::Tensor> &caches, const std::function<void()> &work) {
+  engine::Session &session = alive(model.impl);
+  if (!precedent || !session.hasPlans() || session.loop().hasOpenCalls())
+    return false;
+  return guarded([&] {
+    const c10::NoGradGuard noGradients;
+    NamedTensors written;
+    const bool hasRun = session.plans().callDirectly(*precedent, inputs, caches, work, written);
+    if (!written.empty()) { // A master, or a home on the disk, must follow.
+      precedent.reset();
+      engine::loadState(session, written);
+    }
+    return hasRun;
+  });
 }
 
 void giveValue(const at::Tensor &kept, const std::optional<at::Tensor> &value) {
@@ -115,9 +142,16 @@ void running::keepWithinBudget(const at::Tensor &result) {
   callersInterceptor().cached.insert(result.unsafeGetTensorImpl());
 }
 
+bool running::endDirectCall(const std::vector<at::Tensor> &caches, const std::vector<at::Tensor> &others) {
+  auto *call = dynamic_cast<engine::DirectRun *>(&callersInterceptor());
+  if (!call)
+    throw Error("the model is not in a direct call");
+  return call->endCall(caches, others);
+}
+
 void running::track(const at::Tensor &tensor) {
-  if (frontend::Interceptor *interceptor = frontend::Interceptor::current(); interceptor && interceptor->kept)
-    interceptor->kept->track(tensor);
+  if (frontend::Interceptor *interceptor = frontend::Interceptor::current())
+    interceptor->track(tensor);
 }
 
 at::Tensor running::untracked(const at::Tensor &tensor, bool withHistory) {

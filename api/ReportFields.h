@@ -35,6 +35,7 @@ template <class Fields> void addReportFields(Fields &fields, const Report &repor
   fields["categories"] = report.categories;
   fields["solver_runs"] = report.solverRuns;
   fields["plans_from_templates"] = report.plansFromTemplates;
+  fields["direct_calls"] = report.directCalls;
   fields["capture_seconds"] = report.captureSeconds;
   fields["plan_seconds"] = report.planSeconds;
   fields["predicted_step_seconds"] = report.predictedStepSeconds;

@@ -22,10 +22,32 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 /// One part in this many of the host's room is kept for activations, even if state must then go to the disk.
-constexpr int64_t kRoomPerOffloads = 4;
+/// It is small, since recomputing one is far quicker than reading a weight.
+constexpr int64_t kRoomPerOffloads = 16;
 
-Bytes endOf(const std::vector<ir::Buffer> &residents) {
-  return largestOf(residents, [](const ir::Buffer &each) { return *each.resident + aligned(each.size); });
+/// The host memory that a few plans take, with their rungs and templates, for each call in the step, and how
+/// much of that the pool allows for by itself.
+constexpr Bytes kPlansPerCall{kib(24)}, kPlansInOverhead{mib(96)};
+
+/// Gives the step's other weights a place behind the `residents`, if the rest of the step then still fits
+/// whole.
+bool addWeights(std::vector<ir::Buffer> &residents, const Variant &step, Bytes end, Bytes budget) {
+  std::vector<ir::Buffer> added;
+  Bytes rest = step.footprint.resident;
+  for (const ir::Buffer &buffer : step.graph.buffers) {
+    if (buffer.role != ir::Role::Parameter && buffer.role != ir::Role::ModuleBuffer)
+      continue;
+    rest -= aligned(buffer.size);
+    const auto isSame = [&](const ir::Buffer &each) {
+      return each.role == buffer.role && each.name == buffer.name;
+    };
+    if (buffer.size > Bytes{} && llvm::none_of(residents, isSame))
+      added.emplace_back(buffer).resident = std::exchange(end, end + aligned(buffer.size));
+  }
+  if (added.empty() || end + std::max(rest, Bytes{}) > budget)
+    return false;
+  llvm::append_range(residents, added);
+  return true;
 }
 
 } // namespace
@@ -149,16 +171,30 @@ Compiled Compiler::compile(const Inputs &inputs, const StepKind &kind, const std
 
 /// The first plan may need more of the host for its activations than was kept for them.
 Compiled Compiler::solveMovingToDisk(Rung rung) {
-  for (Bytes more = std::max(pool.hostRoom().value_or(Bytes{}), kRoomForConstants); isFirst && !store.ranks();
-       more += more) {
+  while (isFirst && !store.ranks()) {
     try {
       return solve(rung);
-    } catch (const Failure &) {
-      if (!store.moveToDisk({more.count / kRoomPerOffloads}, options.offloadDir, machine))
+    } catch (const runtime::ShortOfHost &lack) {
+      if (!moveToDisk(lack.shortfall, /*frozenOnly=*/false))
         throw;
     }
   }
   return solve(std::move(rung));
+}
+
+bool Compiler::moveToDisk(Bytes shortfall, bool frozenOnly) {
+  const Bytes room = std::max(pool.hostRoom().value_or(Bytes{}), kRoomForConstants);
+  return store.moveToDisk(shortfall + Bytes{room.count / kRoomPerOffloads}, options.offloadDir, machine,
+                          frozenOnly);
+}
+
+bool Compiler::hasRoomForPlan() const {
+  return (pool.freeHostMemory() + kPlansInOverhead) * 2 >= roomForPlans + kPlansInOverhead;
+}
+
+void Compiler::forgetOldPlans() {
+  ladder.keepLastUsed(2);
+  templates.keepLastUsed(2);
 }
 
 Rewriter Compiler::rewriterFor(frontend::Captured captured, const StepKind &kind, double headroom) {
@@ -207,6 +243,9 @@ Compiled Compiler::solve(Rung rung) {
   Search search{pool, searches};
   if (!isFirst && !rung.kind.ownResidents)
     search.residents = store.residents();
+  const bool addsResidents =
+      search.residents && rung.kind.addsResidents && !store.ranks() &&
+      addWeights(*search.residents, rewriter.variant({}), store.residentsEnd(), planningBudget);
 
   Compiled compiled;
   Clock::time_point start;
@@ -232,7 +271,7 @@ Compiled Compiler::solve(Rung rung) {
     return solve(std::move(rung));
   }
   compiled.planTime = Clock::now() - start;
-  compiled.movedResidents = rung.kind.ownResidents;
+  compiled.movedResidents = rung.kind.ownResidents || addsResidents;
   if (compiled.movedResidents)
     ladder.dropPlans();
   rung.solved = compiled;
@@ -315,18 +354,20 @@ Bytes Compiler::roomBesideResidents() const {
   const std::vector<ir::Buffer> residents = store.residents();
   if (residents.empty())
     return wholeRoom();
-  return std::max(pool.arenaSize() - endOf(residents), largestOf(residents, &ir::Buffer::size));
+  return std::max(pool.arenaSize() - store.residentsEnd(), largestOf(residents, &ir::Buffer::size));
 }
 
 void Compiler::lendScratch() {
-  const Bytes held = endOf(store.residents());
+  const Bytes held = store.residentsEnd();
   profiler->setScratch(pool.arena() + held.count, pool.arenaSize() - held);
 }
 
 frontend::Captured Compiler::captureStep(const Inputs &inputs, const StepKind &kind) {
   frontend::Captured captured = capture(inputs, kind.how);
   if (store.layout().chunks.empty()) {
-    store.setLayout(ir::layOutChunks(captured.graph, std::nullopt, slotCountFor(options)));
+    store.setLayout(
+        ir::layOutChunks(captured.graph, std::nullopt, slotCountFor(options), store.readableFromFiles()));
+    roomForPlans = std::max(kPlansPerCall * std::ssize(captured.graph.nodes) - kPlansInOverhead, Bytes{});
     moveExcessToDisk(captured.graph);
   }
   return captured;
@@ -346,8 +387,9 @@ void Compiler::moveExcessToDisk(const ir::Graph &step) {
       pool.device().where().is_cpu() ? std::min(planningBudget, state + activations) : Bytes{};
   const Bytes forOffloads =
       std::min(activations, Bytes{std::max<int64_t>(room->count, 0) / kRoomPerOffloads});
-  if (const Bytes excess = state + arena + forOffloads + kRoomForConstants - *room; excess > Bytes{})
-    store.moveToDisk(excess, options.offloadDir, machine);
+  if (const Bytes excess = state + arena + forOffloads + roomForPlans + kRoomForConstants - *room;
+      excess > Bytes{})
+    store.moveToDisk(excess, options.offloadDir, machine, /*frozenOnly=*/false);
 }
 
 std::optional<Bytes> Compiler::hostRoom() {
@@ -363,7 +405,8 @@ void Compiler::layOutAsDeclared() {
     for (const frontend::ModelTensor &tensor : state)
       declared.addBuffer(
           {runtime::extent(tensor.state.view), tensor.state.role, tensor.state.name, tensor.state.format});
-    store.setLayout(ir::layOutChunks(declared, std::nullopt, slotCountFor(options)));
+    store.setLayout(
+        ir::layOutChunks(declared, std::nullopt, slotCountFor(options), store.readableFromFiles()));
   }
 }
 
@@ -403,7 +446,7 @@ std::optional<Bytes> Compiler::hostBudgetFor(const ir::Graph &logical, const pas
   if (!room)
     return std::nullopt;
   const Bytes arena = pool.device().where().is_cpu() ? std::min(planningBudget, footprint.resident) : Bytes{};
-  return *room - store.hostBytesBeside(logical) - arena;
+  return *room - store.hostBytesBeside(logical) - arena - roomForPlans;
 }
 
 bool Compiler::restore(Compiled &compiled) const {

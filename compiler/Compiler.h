@@ -50,6 +50,10 @@ public:
     templates.clear();
   }
 
+  bool hasRoomForPlan() const;
+  /// Frees host memory, at the cost of solving some shapes again.
+  void forgetOldPlans();
+
   /// How often the solver has searched for a plan.
   int64_t solverRuns() const { return searches; }
   int64_t plansFromTemplates() const { return instances; }
@@ -59,6 +63,10 @@ public:
 
   /// Gives what of the state the host has no room for, beside that step, its home on the disk.
   void moveExcessToDisk(const ir::Graph &step);
+
+  /// The same for a plan that lacks so much of the host. No earlier plan may run the model afterwards, nor
+  /// its update unless `frozenOnly`. Returns whether anything has moved.
+  bool moveToDisk(Bytes shortfall, bool frozenOnly);
 
   /// Empties the store and starts again, from what `tensors()` gave at first.
   void restart(std::vector<frontend::ModelTensor> tensors);
@@ -123,6 +131,7 @@ private:
   runtime::MemoryPool &pool;
   std::vector<frontend::ModelTensor> state;
   Bytes planningBudget; ///< The pool's limit, unless the plan is for another machine.
+  Bytes roomForPlans;   ///< On the host.
   Machine machine;
   std::optional<frontend::Profiler> profiler;
   std::atomic<int64_t> searches = 0;

@@ -52,11 +52,13 @@ bool Ladder::isLargest(const frontend::Captured &step) const {
 
 void Ladder::add(Rung rung) {
   rungs.push_back(std::move(rung));
-  if (rungs.size() <= kMostRungs)
-    return;
-  if (background && background->rung == &rungs.front())
-    cancel();
-  rungs.pop_front();
+  keepLastUsed(kMostRungs);
+}
+
+void Ladder::keepLastUsed(size_t count) {
+  for (; rungs.size() > count; rungs.pop_front())
+    if (background && background->rung == &rungs.front())
+      cancel();
 }
 
 void Ladder::noteUse(const Rung &rung) {

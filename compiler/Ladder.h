@@ -56,6 +56,8 @@ public:
   void add(Rung rung);
   void noteUse(const Rung &rung);
 
+  void keepLastUsed(size_t count);
+
   /// Keeps the rungs only to be solved again.
   void dropPlans();
   void clear();

@@ -101,6 +101,12 @@ PlanPtr PlanCache::insert(std::string key, Compiled compiled, const PlanPtr &sta
   return plan;
 }
 
+void PlanCache::keepLastUsed() {
+  std::erase_if(plans, [this, first = example()](const PlanPtr &plan) {
+    return plan != first && plan->lastUse < uses;
+  });
+}
+
 void PlanCache::keepOnly(const PlanPtr &kept) {
   if (example() != kept)
     example()->key.clear(); // So nothing finds it.

@@ -54,6 +54,8 @@ public:
   /// Drops all plans but `kept`. The example's stays for reports.
   void keepOnly(const PlanPtr &kept);
 
+  void keepLastUsed();
+
   /// The plan for the example inputs, which is the first and is never evicted.
   const PlanPtr &example() const { return plans.front(); }
   bool hasSeenFlagsSet() const { return flagsWereSet; }

@@ -34,14 +34,6 @@ constexpr std::chrono::milliseconds kInterruptInterval{20};
                     request.budget.count);
 }
 
-Bytes stateSize(const ir::Graph &graph) {
-  Bytes total;
-  for (const ir::Buffer &buffer : graph.buffers)
-    if (runtime::Store::holds(buffer.role) && !buffer.onDisk)
-      total += buffer.size;
-  return total;
-}
-
 /// A plan that took longer than this to find is kept on disk.
 constexpr std::chrono::milliseconds kWorthKeepingPlan{500};
 
@@ -70,18 +62,17 @@ ir::Graph Search::solve(const Compiled &candidate) const {
     if (const std::string cause = llvm::toString(planned.takeError()); mustKeepResidents)
       throw Failure(cause);
   }
-  const Bytes onHost = std::max(stateSize(logical) - candidate.request.budget, Bytes{});
-  const Bytes room = candidate.request.hostBudget.value_or(Bytes{INT64_MAX});
-  if (onHost > room)
-    pool.refuseHost(onHost - room);
   llvm::Expected<ir::Graph> planned = findOrSolve(logical, candidate.request, runs);
   if (planned)
     return std::move(*planned);
-  Bytes shortfall;
+  Bytes onDevice, onHost;
   const std::string cause = llvm::toString(llvm::handleErrors(
-      planned.takeError(), [&](const solver::ShortOfRoom &room) { shortfall = room.shortfall; }));
-  if (shortfall > Bytes{})
-    refusePlacement(logical, candidate.request, shortfall);
+      planned.takeError(), [&](const solver::ShortOfRoom &room) { onDevice = room.shortfall; },
+      [&](const solver::OverHostBudget &over) { onHost = over.needed - over.budget; }));
+  if (onDevice > Bytes{})
+    refusePlacement(logical, candidate.request, onDevice);
+  if (onHost > Bytes{})
+    pool.refuseHost(onHost);
   throw Failure(cause, "raise --budget or --host-budget, or free host memory");
 }
 

@@ -21,7 +21,8 @@ struct StepKind {
   passes::UpdateOptions update;
   int runs = 1; ///< Per update.
   passes::Constraints constraints;
-  bool ownResidents = false; ///< Choose them afresh, even if another plan has.
+  bool ownResidents = false;  ///< Choose them afresh, even if another plan has.
+  bool addsResidents = false; ///< No training plan has chosen them, so its weights may join them if all fit.
 };
 
 /// `options` are resolved.

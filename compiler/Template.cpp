@@ -162,8 +162,7 @@ void Templates::learn(Lowered step, const StepKind &kind) {
   learning.toStep.learn(withTileNumbers(forward->numbers, step.grids), outline.numbers);
   step.captured.forwardOutline = step.captured.backwardOutline = nullptr;
   learning.sample = std::move(step);
-  if (templates.size() > kMostTemplates)
-    templates.pop_back();
+  keepLastUsed(kMostTemplates);
 }
 
 std::optional<Lowered> Templates::Template::instantiate(const frontend::StepSoFar &forward) const {

@@ -34,6 +34,10 @@ public:
                    llvm::function_ref<bool(Lowered)> accept);
 
   bool empty() const { return templates.empty(); }
+  void keepLastUsed(size_t count) {
+    while (templates.size() > count)
+      templates.pop_back();
+  }
   void clear() { templates.clear(); }
 
 private:

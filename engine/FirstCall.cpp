@@ -70,10 +70,11 @@ public:
         spill.keep(masters.emplace_back(state.name, store.read(state.role, state.name, c10::kFloat)).second,
                    reserve);
     std::set<std::string> changed;
+    FileWeights::Checksums checksums;
     for (frontend::ModelTensor &tensor : tensors) {
       if (model.unplanned && store.isUntouched(tensor.state))
         continue;
-      if (!store.ranks() && model.fileWeights.isAsLoaded(tensor.state))
+      if (!store.ranks() && model.fileWeights.isAsLoaded(tensor.state, checksums))
         tensor.state.source.reset();
       else
         changed.insert(tensor.state.name);

@@ -47,6 +47,8 @@ public:
 
   bool isPaged() const { return !pagedBecause.empty(); }
 
+  bool hasPlans() const { return !unplanned && !isPaged(); }
+
   /// Throws for a paged model, which has none.
   PlannedEngine &plans() const;
 

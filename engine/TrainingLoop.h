@@ -29,6 +29,9 @@ public:
   /// those.
   std::function<c10::IValue()> takeDeferred() { return std::exchange(deferred, nullptr); }
 
+  /// Whether a call still has its backward pass to come, or results to compute.
+  bool hasOpenCalls() const { return !std::ranges::all_of(open, std::mem_fn(&std::weak_ptr<Call>::expired)); }
+
   Gradients gradients;
 
   /// An update of those parameters has ended the weights' `generation`. Calls that read none of them stay

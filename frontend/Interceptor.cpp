@@ -41,7 +41,7 @@ void Interceptor::intercept(llvm::function_ref<void()> work) {
   cached.clear();
   failure = nullptr;
   try {
-    const c10::impl::IncludeDispatchKeyGuard keys(interceptionKeys());
+    const c10::impl::IncludeDispatchKeyGuard keys(seesAllCalls ? interceptionKeys() : c10::DispatchKeySet());
     work();
     if (failure) // The model caught it, and went on in a way that it would not have.
       std::rethrow_exception(failure);

@@ -38,6 +38,12 @@ public:
   /// `NotPlannable` in a capture, unless they follow from constants.
   virtual at::Tensor valueOf(const at::Tensor &tensor) = 0;
 
+  /// The model's code has got hold of `tensor` with no operator, as through `.data`.
+  virtual void track(const at::Tensor &tensor) {
+    if (kept)
+      kept->track(tensor);
+  }
+
   /// Grows with each call that writes to the tensor's memory. A version counter misses writes to `.data`.
   int64_t writesTo(const at::Tensor &tensor) const;
 
@@ -49,6 +55,9 @@ public:
   ir::Phase phase = ir::Phase::Forward;
   std::string module; ///< The path of the module that is running, or whose backward is.
   const bool exact;   ///< Make no rewrite that changes rounding.
+  /// Otherwise the model runs on real tensors, and only the calls on those that have its dispatch key come
+  /// here.
+  bool seesAllCalls = true;
   WorkingCopies workingCopies;
   StorageLayouts layouts;
   std::optional<KeptTensors> kept;                    ///< Set if the model runs in every call.

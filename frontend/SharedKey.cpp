@@ -1,6 +1,7 @@
 #include "frontend/SharedKey.h"
 
 #include "frontend/Dispatch.h"
+#include "frontend/Interceptor.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
@@ -35,7 +36,7 @@ public:
   }
 
   void operator()(const c10::OperatorHandle &op, c10::DispatchKeySet keys, torch::jit::Stack *stack) const {
-    if (c10::impl::tls_is_dispatch_key_included(kSpareKey))
+    if (Interceptor::current() || c10::impl::tls_is_dispatch_key_included(kSpareKey))
       sharing().record(op, stack);
     else if (displaced)
       displaced->callBoxed(op, keys, stack);

@@ -90,22 +90,22 @@ private:
     Swap(CallableSource &source, Interceptor &interceptor, std::vector<at::Tensor> standIns)
         : source(source), interceptor(interceptor), standIns(std::move(standIns)) {}
 
+    Swap(const Swap &) = delete;
+    Swap &operator=(const Swap &) = delete;
+    ~Swap() override { giveBack(); }
+
+    /// Real tensors stay in place for the next run.
     void run(Work work) override {
-      std::vector<at::Tensor> leaves, originals;
-      const auto become = [](const at::Tensor &leaf, const at::Tensor &other) {
-        leaf.set_data(other);
-        leaf.set_requires_grad(other.requires_grad());
-      };
-      const auto restore = llvm::make_scope_exit([&] {
-        for (size_t index = 0; index < originals.size(); ++index)
-          become(leaves[index], originals[index]);
+      const auto restore = llvm::make_scope_exit([this] {
+        if (interceptor.seesAllCalls)
+          giveBack();
       });
-      for (size_t index = 0; index < standIns.size(); ++index) {
+      for (size_t index = leaves.size(); index < standIns.size(); ++index) {
         const at::Tensor &leaf = leaves.emplace_back(source.table.tensors[index].value);
         originals.push_back(leaf.variable_data().set_requires_grad(leaf.requires_grad()));
         become(leaf, standIns[index]);
       }
-      if (source.hooks.runsInEveryCall) {
+      if (source.hooks.runsInEveryCall && interceptor.seesAllCalls) {
         KeptTensors &kept = interceptor.kept.emplace();
         for (const at::Tensor &leaf : leaves)
           kept.ignore(leaf);
@@ -126,9 +126,21 @@ private:
     }
 
   private:
+    static void become(const at::Tensor &leaf, const at::Tensor &other) {
+      leaf.set_data(other);
+      leaf.set_requires_grad(other.requires_grad());
+    }
+
+    void giveBack() {
+      for (const auto &[leaf, original] : llvm::zip(leaves, originals))
+        become(leaf, original);
+      leaves.clear();
+      originals.clear();
+    }
+
     CallableSource &source;
     Interceptor &interceptor;
-    std::vector<at::Tensor> standIns;
+    std::vector<at::Tensor> standIns, leaves, originals;
   };
 
   std::function<c10::IValue(const runtime::Stack &)> function;

@@ -148,11 +148,12 @@ Bytes ChunkLayout::gradientBytes(bool wide) const {
 
 Bytes ChunkLayout::optimizerBytes() const { return sumOf(chunks, &Chunk::optimizerBytes); }
 
-ChunkLayout layOutChunks(const Graph &graph, std::optional<Bytes> chunkSize, int slotCount) {
+ChunkLayout layOutChunks(const Graph &graph, std::optional<Bytes> chunkSize, int slotCount,
+                         const std::set<std::string> &apart) {
   const Bytes limit = chunkSize.value_or(defaultChunkSize(graph));
   const std::vector<Usage> usages = usagesIn(graph);
   ChunkLayout layout{.chunkSize = limit, .slotCount = slotCount};
-  std::map<std::optional<WeightFormat>, size_t> open;
+  std::map<std::pair<std::optional<WeightFormat>, bool>, size_t> open;
   const auto addChunk = [&](std::optional<WeightFormat> format) {
     layout.chunks.push_back({"chunk" + std::to_string(layout.chunks.size()), format});
     return layout.chunks.size() - 1;
@@ -160,10 +161,11 @@ ChunkLayout layOutChunks(const Graph &graph, std::optional<Bytes> chunkSize, int
   for (BufferId id : parametersByFirstUse(graph)) {
     const Buffer &parameter = graph.buffers[id];
     const bool alone = usages[id].wantsAlignment && alignmentOf(parameter.size) < kTellingAlignment;
-    const auto found = open.find(parameter.format);
+    const std::pair kind(parameter.format, apart.contains(parameter.name));
+    const auto found = open.find(kind);
     if (!alone && (found == open.end() || layout.chunks[found->second].size + parameter.size > limit))
-      open[parameter.format] = addChunk(parameter.format);
-    const size_t index = alone ? addChunk(parameter.format) : open[parameter.format];
+      open[kind] = addChunk(parameter.format);
+    const size_t index = alone ? addChunk(parameter.format) : open[kind];
     Chunk &chunk = layout.chunks[index];
     chunk.members.push_back({parameter.name, chunk.size, parameter.size});
     if (parameter.format)

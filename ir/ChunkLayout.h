@@ -75,9 +75,10 @@ struct ChunkLayout {
 };
 
 /// Lays out every parameter buffer of `graph`, unused ones last. A chunk holds about `chunkSize` bytes of
-/// weights, or one larger parameter; by default that follows from the size of the model.
-ChunkLayout layOutChunks(const Graph &graph, std::optional<Bytes> chunkSize = std::nullopt,
-                         int slotCount = 2);
+/// weights, or one larger parameter; by default that follows from the size of the model. Those named
+/// in `apart` share no chunk with others.
+ChunkLayout layOutChunks(const Graph &graph, std::optional<Bytes> chunkSize = std::nullopt, int slotCount = 2,
+                         const std::set<std::string> &apart = {});
 
 /// Gives 8-bit slots to the trained parameters with these names.
 void encodeSlots(ChunkLayout &layout, const std::set<std::string> &names);

@@ -125,7 +125,8 @@ double Search::price(const Point &point) {
   if (draft.shortfall > Bytes{})
     return entry->second = kInfeasible * (3 + ratio(draft.shortfall, problem.budget));
   if (problem.hostBudget && draft.host > *problem.hostBudget)
-    return entry->second = kInfeasible * (2 - ratio(*problem.hostBudget, draft.host));
+    return entry->second =
+               kInfeasible * (2 - ratio(std::max(*problem.hostBudget, Bytes{1}), draft.host + Bytes{1}));
   const Seconds hostTime = draft.host / problem.machine.hostUpdate;
   return entry->second = (draft.time + kLinkTimeWeight * draft.linkTime + kHostTimeWeight * hostTime).count();
 }

@@ -1,10 +1,8 @@
 #include "solver/Solver.h"
 
 #include "solver/Search.h"
-#include "support/Failure.h"
 
 #include <llvm/ADT/STLExtras.h>
-#include <llvm/Support/FormatVariadic.h>
 
 namespace memopt::solver {
 namespace {
@@ -94,11 +92,7 @@ std::optional<Plan> planInPlace(const Problem &problem, Drafter &drafter) {
 llvm::Error explainFailure(const Problem &problem, const Draft &draft) {
   if (draft.shortfall > Bytes{})
     return llvm::make_error<ShortOfRoom>(problem.budget, draft.shortfall);
-  const std::string text = llvm::formatv("found no plan within a host budget of {0}\n"
-                                         "note: the most frugal plan found needs {1} of host memory\n"
-                                         "hint: raise the host budget or the device budget",
-                                         toString(*problem.hostBudget), toString(draft.host));
-  return errorWith(text);
+  return llvm::make_error<OverHostBudget>(*problem.hostBudget, draft.host);
 }
 
 /// Stays that wait for copies overlap in ways that pack badly. Shortening only those keeps the arena full

@@ -24,6 +24,20 @@ struct ShortOfRoom final : llvm::ErrorInfo<ShortOfRoom> {
   Bytes budget, shortfall;
 };
 
+/// The most frugal plan that the search has found takes `needed` of the host, which exceeds its budget.
+struct OverHostBudget final : llvm::ErrorInfo<OverHostBudget> {
+  OverHostBudget(Bytes budget, Bytes needed) : budget(budget), needed(needed) {}
+  void log(llvm::raw_ostream &out) const override {
+    out << "found no plan within a host budget of " << toString(budget)
+        << "\nnote: the most frugal plan found needs " << toString(needed)
+        << " of host memory\nhint: raise the host budget or the device budget";
+  }
+  std::error_code convertToErrorCode() const override { return llvm::inconvertibleErrorCode(); }
+
+  static inline char ID = 0;
+  Bytes budget, needed;
+};
+
 /// Deterministic. The budget must hold the problem's largest call.
 llvm::Expected<Plan> solve(const Problem &problem);
 

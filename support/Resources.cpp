@@ -4,6 +4,7 @@
 #include <llvm/ADT/SmallVector.h>
 #include <llvm/ADT/StringRef.h>
 
+#include <malloc.h>
 #include <sched.h>
 #include <unistd.h>
 
@@ -103,6 +104,8 @@ Bytes availableHostMemory(const fs::path &root) {
 }
 
 Bytes processMemory() { return kibIn("/proc/self/status", "VmRSS:"); }
+void releaseFreedMemory() { ::malloc_trim(0); }
+
 Bytes processPeakMemory() { return kibIn("/proc/self/status", "VmHWM:"); }
 
 std::optional<int> localRanks() {

@@ -21,6 +21,9 @@ Bytes availableHostMemory(const std::filesystem::path &root = "/");
 Bytes processMemory();
 Bytes processPeakMemory();
 
+/// Small objects between freed ones keep `malloc` from giving their pages back by itself.
+void releaseFreedMemory();
+
 /// How many ranks the launcher has started on this machine, if it says so in LOCAL_WORLD_SIZE.
 std::optional<int> localRanks();
 

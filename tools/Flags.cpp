@@ -223,6 +223,10 @@ Arguments withSavedFlags(const Arguments &given) {
   if (hasCheckpoint(given.resume)) {
     std::vector<std::string> words = given.words, saved = savedFlags(given.resume);
     std::erase_if(saved, [&](llvm::StringRef word) { return isDisplaced(word.split('=').first, given); });
+    // Weights from an older checkpoint are in this one now. Loading it tells if any others are missing.
+    std::erase_if(saved, [](llvm::StringRef word) {
+      return word.consume_front("--weights=") && !std::filesystem::exists(word.str());
+    });
     words.insert(std::next(llvm::find(words, "train")), saved.begin(), saved.end());
     try {
       arguments = parseArguments(std::move(words)).value();

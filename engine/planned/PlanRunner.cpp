@@ -150,7 +150,7 @@ void PlanRunner::runTo(Plan &plan, runtime::Stop stop, const runtime::Executor::
                        std::optional<runtime::Executor::Pause> pause) {
   const runtime::FlagScope flags(plan.compiled.captured.flags);
   ranks.run([&] { plan.executor->runTo(stop, outside, pause); });
-  highest = std::max(highest, plan.executor->peak() + model.pool.caches().onDevice());
+  notePeak(plan.executor->peak());
   if (!plan.executor->isRunning() && spans)
     measuredTimeline = report::timeline(plan.compiled.planned, plan.compiled.summary.spans,
                                         *std::exchange(spans, std::nullopt));

@@ -48,6 +48,7 @@ public:
 
   /// The end of the highest arena range that has been used, with the caches that were on the device then.
   Bytes peak() const { return highest; }
+  void notePeak(Bytes used) { highest = std::max(highest, used + model.pool.caches().onDevice()); }
 
   void traceNextRun() { tracing = true; }
   /// The last traced run beside its prediction or, if there is none, the example's prediction.

@@ -5,6 +5,7 @@
 #include "runtime/Tensors.h"
 #include "runtime/state/Gradients.h"
 #include "support/Failure.h"
+#include "support/Resources.h"
 
 #include <ATen/ops/scalar_tensor.h>
 
@@ -18,7 +19,7 @@ constexpr int64_t kUsesForOwnPlan = 32, kManyVariants = 20;
 } // namespace
 
 PlannedEngine::PlannedEngine(ModelContext &model, const Inputs &example, Purpose purpose)
-    : Engine(model), ranks(model), runner(model, cache, ranks) {
+    : Engine(model), context(model), ranks(model), runner(model, cache, ranks) {
   const PlanPtr plan = planFor(example, purpose);
   lacksResidents = !options.infer && !kindFor(purpose).how.train;
   // Profiling had the whole budget. From here on the model holds only what its plans need.
@@ -31,6 +32,7 @@ StepKind PlannedEngine::kindToPlan(Purpose purpose) const {
   StepKind kind = kindFor(purpose);
   kind.update.accumulate = wide || (purpose == Purpose::Loop && step.plan);
   kind.ownResidents = kind.update.accumulate != wide || (lacksResidents && kind.how.train);
+  kind.addsResidents = !kind.how.train && (options.infer || lacksResidents);
   return kind;
 }
 
@@ -45,6 +47,35 @@ bool PlannedEngine::serves(const Plan &plan, const BackwardStart &start,
 /// Null if a plan would need a backward pass that cannot be recorded yet.
 PlanPtr PlannedEngine::planFor(const Inputs &inputs, Purpose purpose,
                                const std::optional<BackwardStart> &start, frontend::Recording *recording) {
+  while (true) {
+    try {
+      return findOrCompile(inputs, purpose, start, recording);
+    } catch (const runtime::ShortOfHost &lack) { // A larger batch needs more of the host for its activations.
+      if (cache.size() == 0 || store.ranks() ||
+          !store.canMoveToDisk(options.offloadDir, step.plan != nullptr))
+        throw;
+      dropPlans();
+      if (!compiler.moveToDisk(lack.shortfall, step.plan != nullptr))
+        throw;
+    }
+  }
+}
+
+/// Plans for a deep model take tens of MiB each.
+void PlannedEngine::makeRoomOnHost() {
+  if (cache.size() <= 2 || store.ranks() || compiler.hasRoomForPlan())
+    return;
+  cache.keepLastUsed();
+  releaseFreedMemory();
+  if (compiler.hasRoomForPlan())
+    return;
+  compiler.forgetOldPlans();
+  releaseFreedMemory();
+}
+
+PlanPtr PlannedEngine::findOrCompile(const Inputs &inputs, Purpose purpose,
+                                     const std::optional<BackwardStart> &start,
+                                     frontend::Recording *recording) {
   const bool loops = purpose == Purpose::Loop;
   StepKind kind = kindToPlan(purpose);
   std::string key = cache.keyOf(inputs, purpose, kind, compiler.source());
@@ -70,6 +101,8 @@ PlanPtr PlannedEngine::planFor(const Inputs &inputs, Purpose purpose,
     }
     const auto freeArena = [this] { prepareToCompile(); };
     std::optional<Compiled> made;
+    if (!plan)
+      makeRoomOnHost();
     if (recording && !plan)
       made = compiler.fromTemplate(*recording, kind, freeArena);
     if (!made && !plan && !canCompile)
@@ -190,6 +223,7 @@ ForwardResult PlannedEngine::evaluate(const Inputs &inputs, Purpose purpose, boo
   const RecordingPtr recording =
       compiler.source().runsInEveryCall() ? recordForward(inputs, inputs, purpose) : nullptr;
   const PlanPtr plan = planFor(inputs, purpose, std::nullopt, recording.get());
+  lastEvaluation = plan;
   const c10::IValue result =
       launch(plan, recording ? recording->inputs() : inputs, runtime::kModel, Stop::End, onDevice, {});
   return finishForward(ranks.share().isIdle() ? withoutRows(result, ranks.share()) : result, *plan,
@@ -374,6 +408,7 @@ double PlannedEngine::gradientNorm() {
 }
 
 void PlannedEngine::interrupt() {
+  endDirectCalls();
   queueRest();
   const std::optional<Run> ended = std::exchange(run, std::nullopt);
   if (ended && ended->stop == Stop::AfterBackward)
@@ -411,6 +446,7 @@ Report PlannedEngine::report() const {
   Report report = reportOf(examplePlan(), store.ranks());
   report.solverRuns = compiler.solverRuns();
   report.plansFromTemplates = compiler.plansFromTemplates();
+  report.directCalls = directCalls;
   report.peakBytes = runner.peak().count;
   report.lowerBoundSeconds = bound->time.count();
   report.boundBy = bound->resource;

@@ -7,15 +7,24 @@
 /// gradients go to their homes.
 ///
 /// A model that runs in every call is recorded first, and the recording selects the plan. Those methods are
-/// in RecordedCalls.cpp.
+/// in RecordedCalls.cpp, and those for direct calls in DirectCalls.cpp.
 #pragma once
 
+#include "engine/planned/DirectRun.h"
 #include "engine/planned/Launcher.h"
 #include "engine/planned/OutsideMemory.h"
 #include "engine/planned/PlanRunner.h"
 #include "engine/planned/Speculation.h"
 
 namespace memopt::engine {
+
+/// What a planned call, and the direct ones like it since, tell of the next.
+struct Precedent {
+  std::set<std::string> chunks; ///< The weights that were resident.
+  int64_t inputElements;        ///< The most that have been seen, caches aside.
+  Bytes memory;                 ///< That much was enough.
+  bool isSpent = false;         ///< A call has proved it wrong.
+};
 
 /// Any method that captures may throw `NotPlannable`, which leaves the model as it was.
 class PlannedEngine final : public Engine {
@@ -41,6 +50,13 @@ public:
 
   /// Settles, and forgets every plan, so that the store's layout may change.
   void dropPlans();
+
+  /// For the last evaluation, which had those inputs. Empty if it did more than compute on resident weights.
+  std::optional<Precedent> precedent(llvm::ArrayRef<at::Tensor> inputs) const;
+  /// Runs `work` in a `DirectRun`, or returns false if the store has changed or the call may be too large.
+  bool callDirectly(Precedent &precedent, llvm::ArrayRef<at::Tensor> inputs,
+                    llvm::ArrayRef<at::Tensor> caches, llvm::function_ref<void()> work,
+                    frontend::NamedTensors &written);
 
   const Compiled &examplePlan() const { return cache.example()->compiled; }
   void traceNextStep() { runner.traceNextRun(); }
@@ -94,6 +110,9 @@ private:
   static bool serves(const Plan &plan, const BackwardStart &start, const frontend::Recording *recording);
   PlanPtr planFor(const Inputs &inputs, Purpose purpose, const std::optional<BackwardStart> &start = {},
                   frontend::Recording *recording = nullptr);
+  PlanPtr findOrCompile(const Inputs &inputs, Purpose purpose, const std::optional<BackwardStart> &start,
+                        frontend::Recording *recording);
+  void makeRoomOnHost();
   bool isWorthPlanningAhead(const Inputs &next);
   void planAhead(const Inputs &next);
   c10::IValue startRun(const PlanPtr &plan, const Inputs &inputs, Purpose purpose, Overlap overlap);
@@ -109,6 +128,10 @@ private:
   void recordBackward(frontend::Recording &recording, const StepKind &kind);
   std::optional<Speculation::Guess> guessFor(const Speculation::Call &call);
 
+  bool hasRoomLike(const Precedent &precedent, llvm::ArrayRef<at::Tensor> inputs,
+                   llvm::ArrayRef<at::Tensor> caches) const;
+  void endDirectCalls();
+
   void prepareToCompile();
   c10::IValue launch(const PlanPtr &plan, const Inputs &inputs, runtime::Parts parts, runtime::Stop stop,
                      bool onDevice, Overlap overlap);
@@ -122,6 +145,7 @@ private:
   void interrupt();
   void abandonUpdate();
 
+  ModelContext &context;
   std::optional<OutsideMemory> resultsOfGuess; ///< While its run is paused.
   compiler::PlanCache cache;
   RankSync ranks;
@@ -136,6 +160,10 @@ private:
   /// the last backward pass, when the caller's thread has nothing else to do.
   std::vector<RecordingPtr> spent;
   Habits habits;
+  std::weak_ptr<Plan> lastEvaluation;
+  std::unique_ptr<DirectRun> direct; ///< Set while direct calls have the arena.
+  int64_t directCalls = 0;
+  bool allowsDirectCalls = true;
   bool wide = options.accumulate > 1;
   bool lacksResidents = false; ///< The next training plan is to choose them, as the first one did.
   mutable std::optional<passes::LowerBound> bound; ///< Of the example's plan.

@@ -99,6 +99,7 @@ std::shared_ptr<void> PlannedEngine::goOnWithBackward() {
 }
 
 ForwardResult PlannedEngine::forwardRecorded(const Inputs &inputs) {
+  endDirectCalls();
   std::shared_ptr<void> launching = goOnWithBackward();
   constexpr Purpose kLoop = Purpose::Loop;
   const c10::Device device = pool.device().where();

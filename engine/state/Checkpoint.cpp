@@ -239,11 +239,12 @@ private:
       }
     }
     model.settledStore();
+    FileWeights::Checksums read;
     for (const ModelTensor &tensor : model.compiler.tensors()) {
       const auto found = named.find(tensor.state.name);
       if (found == named.end())
         continue;
-      const FileWeights::Match match = model.fileWeights.find(tensor.state, found->second);
+      const FileWeights::Match match = model.fileWeights.find(tensor.state, found->second, read);
       if (match == FileWeights::Match::None)
         throw Failure("the checkpoint in " + folder + " was trained with another " + tensor.state.name +
                           ", which is frozen, so that the checkpoint does not hold it",

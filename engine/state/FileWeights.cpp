@@ -33,21 +33,21 @@ at::Tensor valueInFile(runtime::StateTensor tensor) {
 
 } // namespace
 
-std::string FileWeights::presentChecksum(const runtime::StateTensor &tensor) {
+std::string FileWeights::presentChecksum(const runtime::StateTensor &tensor, Checksums &read) {
   const runtime::PlainDispatch plain;
   const runtime::StateTensor &kept = store.tensor(tensor.role, tensor.name);
   if (kept.origin && !kept.source.defined() && (runtime::isRoundedAndFrozen(kept) || store.isUntouched(kept)))
     return fileChecksum(kept);
   if (runtime::isRounded(kept) || kept.role != ir::Role::Parameter)
     return checksumOfValue(store.read(tensor.role, tensor.name, std::nullopt));
-  std::string checksum;
   for (const ir::Chunk &chunk : store.layout().wholeChunks())
-    if (const auto member = std::ranges::find(chunk.members, kept.name, &ir::ChunkMember::name);
-        member != chunk.members.end())
+    if (!read.contains(kept.name) && std::ranges::count(chunk.members, kept.name, &ir::ChunkMember::name) > 0)
       store.access(kept.role, chunk.name, /*writes=*/false, [&](std::byte *weights) {
-        checksum = checksumOfValue(runtime::tensorAt(weights + member->offset.count, kept.view, c10::kCPU));
+        for (const ir::ChunkMember &member : chunk.members)
+          read[member.name] = checksumOfValue(runtime::tensorAt(
+              weights + member.offset.count, store.tensor(kept.role, member.name).view, c10::kCPU));
       });
-  return checksum;
+  return read[kept.name];
 }
 
 const std::string &FileWeights::fileChecksum(const runtime::StateTensor &tensor) {
@@ -57,25 +57,26 @@ const std::string &FileWeights::fileChecksum(const runtime::StateTensor &tensor)
   return checksum;
 }
 
-bool FileWeights::isAsLoaded(const runtime::StateTensor &tensor) {
+bool FileWeights::isAsLoaded(const runtime::StateTensor &tensor, Checksums &read) {
   if (!tensor.origin || tensor.format || tensor.role != ir::Role::Parameter ||
       runtime::hasLostItsDigits(store.tensor(tensor.role, tensor.name)))
     return false;
-  const std::string present = presentChecksum(tensor);
+  const std::string present = presentChecksum(tensor, read);
   return tensor.origin->file->isInPlace() && present == fileChecksum(tensor);
 }
 
 FileWeights::Checksums FileWeights::findUnchanged() {
-  Checksums found;
+  Checksums found, read;
   for (const ir::Chunk &chunk : store.layout().wholeChunks())
     for (const ir::ChunkMember &member : chunk.members)
-      if (isAsLoaded(store.tensor(ir::Role::Parameter, member.name)))
+      if (isAsLoaded(store.tensor(ir::Role::Parameter, member.name), read))
         found[member.name] = ofFiles.at(member.name);
   return found;
 }
 
-FileWeights::Match FileWeights::find(const runtime::StateTensor &tensor, const std::string &checksum) {
-  if (presentChecksum(tensor) == checksum)
+FileWeights::Match FileWeights::find(const runtime::StateTensor &tensor, const std::string &checksum,
+                                     Checksums &read) {
+  if (presentChecksum(tensor, read) == checksum)
     return Match::Store;
   return tensor.origin && fileChecksum(tensor) == checksum ? Match::File : Match::None;
 }

@@ -18,12 +18,13 @@ public:
   /// Those whose files are also still where they were. The store must be settled, for the others too.
   Checksums findUnchanged();
 
-  bool isAsLoaded(const runtime::StateTensor &tensor);
+  /// `read` spares calls in a row from reading a chunk again. It starts empty.
+  bool isAsLoaded(const runtime::StateTensor &tensor, Checksums &read);
 
   enum class Match : uint8_t { None, Store, File };
 
   /// What has the value with this checksum.
-  Match find(const runtime::StateTensor &tensor, const std::string &checksum);
+  Match find(const runtime::StateTensor &tensor, const std::string &checksum, Checksums &read);
 
   /// Gives the tensor the value in its file again.
   void reload(const runtime::StateTensor &tensor);
@@ -32,7 +33,7 @@ public:
   void forget() { ofFiles.clear(); }
 
 private:
-  std::string presentChecksum(const runtime::StateTensor &tensor);
+  std::string presentChecksum(const runtime::StateTensor &tensor, Checksums &read);
   const std::string &fileChecksum(const runtime::StateTensor &tensor);
 
   runtime::Store &store;

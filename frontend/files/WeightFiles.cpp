@@ -4,13 +4,13 @@
 #include "frontend/files/TensorFile.h"
 #include "support/DiskCache.h"
 #include "support/Failure.h"
+#include "support/Resources.h"
 #include "support/Units.h"
 
 #include <ATen/ops/empty.h>
 #include <llvm/ADT/StringRef.h>
 #include <nlohmann/json.hpp>
 
-#include <malloc.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -232,7 +232,7 @@ void WeightLoader::spill(const at::Tensor &tensor, const std::vector<at::Tensor>
   const FileRange range = spillFile->reserve(size);
   spillFile->write(range.offset, storage.data(), size);
   storage.set_data_ptr_noswap(mapRange(range, size));
-  ::malloc_trim(0); // Small objects between the freed weights keep `malloc` from using their room again.
+  releaseFreedMemory();
 }
 
 } // namespace memopt::frontend

@@ -14,6 +14,10 @@ public:
   /// Each is a dict, a list or a set. A dict's order is that of its insertions.
   explicit Contents(const pybind11::list &given) {
     for (const pybind11::handle container : given) {
+      if (PyDict_Check(container.ptr()) && PyDict_GET_SIZE(container.ptr()) == 0) {
+        emptyDicts.push_back(container.ptr());
+        continue;
+      }
       containers.push_back(container.ptr());
       visit(container.ptr(), [this](const PyObject *item) { items.push_back(item); });
     }
@@ -22,6 +26,8 @@ public:
   bool areUnchanged() const {
     auto next = items.begin();
     bool same = true;
+    for (PyObject *dict : emptyDicts)
+      same &= PyDict_GET_SIZE(dict) == 0;
     for (PyObject *container : containers)
       visit(container, [&](const PyObject *item) { same = same && next != items.end() && *next++ == item; });
     return same;
@@ -43,7 +49,7 @@ private:
     each(nullptr);
   }
 
-  std::vector<PyObject *> containers;
+  std::vector<PyObject *> containers, emptyDicts; ///< Most of a module's dicts are for hooks.
   std::vector<const PyObject *> items;
 };
 

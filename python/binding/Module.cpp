@@ -126,6 +126,13 @@ void replaceSignalHandler(int number, const py::object &handler) {
   ::sigaction(number, &native, nullptr);
 }
 
+/// Like `setattr`, but also for a class that is written in C.
+void setClassAttribute(const py::type &kind, const char *name, const py::object &value) {
+  auto *type = reinterpret_cast<PyTypeObject *>(kind.ptr());
+  py::reinterpret_borrow<py::dict>(type->tp_dict)[name] = value;
+  PyType_Modified(type);
+}
+
 /// Keeps `Inputs` from being converted to a list.
 struct Batch {
   Inputs inputs;
@@ -279,6 +286,7 @@ void bindSources(py::module_ &module) {
       .def("track", &running::track)
       .def("defer", &running::defer)
       .def("keep_within_budget", &running::keepWithinBudget)
+      .def("end_direct_call", &running::endDirectCall)
       .def("untracked", &running::untracked)
       .def("give_value", &giveValue)
       .def("lacks_memory", &running::lacksMemory)
@@ -335,6 +343,7 @@ void bindModel(py::module_ &module) {
                    "eps"_a = values.epsilon, "weight_decay"_a = values.weightDecay);
     return py::make_tuple(parameters, settings.clip, settings.extra);
   });
+  const py::class_<DirectCaller> directCaller(module, "DirectCaller");
   py::class_<Model, std::shared_ptr<Model>>(module, "Model")
       .def("call",
            [](Model &model, const Batch &batch, py::object runBackward) {
@@ -344,6 +353,14 @@ void bindModel(py::module_ &module) {
              const auto compute = [deferred] { return toPython(unlocked(deferred)); };
              return py::make_tuple(toPython(std::move(result)),
                                    deferred ? py::cpp_function(compute) : py::object(py::none()));
+           })
+      .def("direct_caller",
+           [](Model &model, const std::vector<at::Tensor> &inputs) { return DirectCaller(model, inputs); })
+      .def("call_directly",
+           [](Model &model, DirectCaller &caller, const std::vector<at::Tensor> &inputs,
+              const std::vector<at::Tensor> &caches, py::object work) {
+             const auto run = callback(std::move(work), [](const py::object &call) { call(); });
+             return unlocked([&] { return caller.call(model, inputs, caches, run); });
            })
       .def(
           "update",
@@ -451,7 +468,7 @@ void bindTracker(py::module_ &module) {
 PYBIND11_MODULE(_C, module) {
   using namespace memopt::python;
   translateErrors();
-  module.def("replace_signal_handler", &replaceSignalHandler);
+  module.def("replace_signal_handler", &replaceSignalHandler).def("set_class_attribute", &setClassAttribute);
   bindSources(module);
   bindModel(module);
   bindTracker(module);

@@ -12,7 +12,7 @@ from memopt._module import WITHIN_DDP, OptimizedModule, optimized_class
 from memopt._options import Options, Settings, as_arguments, join_launched_ranks
 from memopt._signals import held_without_model
 from memopt._sources import _exported
-from memopt._sources._recorded import RecordedSource
+from memopt._sources._decoding import DecodingSource
 from memopt._sources._script import ScriptSource
 from memopt._sources._static import StaticSource
 
@@ -20,7 +20,7 @@ from memopt._sources._static import StaticSource
 def make_module(module: nn.Module | torch.export.ExportedProgram, settings: Settings) -> OptimizedModule:
     """The runtime does not know it yet."""
     if isinstance(module, torch.export.ExportedProgram):
-        source = RecordedSource(settings) if settings.static is False else StaticSource(settings)
+        source = DecodingSource(settings) if settings.static is False else StaticSource(settings)
         source.is_exported = True
         return source.build(_exported.module_of(module, settings.device), optimized_class)
     if not isinstance(module, nn.Module):
@@ -31,7 +31,7 @@ def make_module(module: nn.Module | torch.export.ExportedProgram, settings: Sett
         raise Error(WITHIN_DDP)
     if isinstance(module, torch.jit.ScriptModule):
         return ScriptSource(settings).build(module, optimized_class)
-    return (StaticSource if settings.static else RecordedSource)(settings).build(module, optimized_class)
+    return (StaticSource if settings.static else DecodingSource)(settings).build(module, optimized_class)
 
 
 @held_without_model

@@ -47,6 +47,7 @@ class Report:
     categories: dict[str, int]  # What `live_peak_bytes` consists of.
     solver_runs: int  # The solver's searches so far, for all shapes.
     plans_from_templates: int  # The new shapes so far that needed no pass.
+    direct_calls: int  # The calls so far that needed no plan, as in decoding.
     capture_seconds: float
     plan_seconds: float
     predicted_step_seconds: float

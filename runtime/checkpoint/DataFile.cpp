@@ -1,5 +1,6 @@
 #include "runtime/checkpoint/DataFile.h"
 
+#include "runtime/checkpoint/Folder.h"
 #include "support/Failure.h"
 #include "support/Units.h"
 
@@ -55,7 +56,9 @@ bool DataFile::isInPlace() const {
   if (isUnnamed)
     return std::ranges::all_of(sources, std::mem_fn(&DataFile::isInPlace));
   struct stat now {};
-  return ::stat(path().c_str(), &now) == 0 && isAsOpened(now);
+  std::error_code ignored;
+  return ::stat(path().c_str(), &now) == 0 && isAsOpened(now) &&
+         !isCheckpointFile(std::filesystem::canonical(path(), ignored).filename().string());
 }
 
 void DataFile::read(int64_t offset, void *into, int64_t count) const {

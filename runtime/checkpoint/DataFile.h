@@ -43,7 +43,7 @@ public:
   void requireUnchanged() const;
 
   /// Whether a later run would find the same contents at its path or, for one of mem-opt's own, in its
-  /// `sources`.
+  /// `sources`. A checkpoint's files do not last.
   bool isInPlace() const;
 
   void read(int64_t offset, void *into, int64_t count) const;

@@ -24,7 +24,9 @@ Failure cannotWrite(const std::string &path, int error) {
 
 int openFor(File::Access access, const std::string &path) {
   if (access == File::Access::Unnamed) {
-    std::string name = path + "/.mem-opt-XXXXXX";
+    if (const int unnamed = ::open(path.c_str(), O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600); unnamed >= 0)
+      return unnamed;
+    std::string name = path + "/.mem-opt-XXXXXX"; // NFS has no such files.
     const int descriptor = ::mkostemp(name.data(), O_CLOEXEC);
     if (descriptor >= 0)
       ::unlink(name.c_str());

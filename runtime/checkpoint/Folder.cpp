@@ -24,10 +24,6 @@ const char *const kUseACopy = "use a copy of the checkpoint, or start again in a
 
 std::string inside(const std::string &folder, const std::string &name) { return fs::path(folder) / name; }
 
-bool isOurName(llvm::StringRef name) {
-  return llvm::Regex("^(model|training|checkpoint)-[0-9]+-[0-9a-f]+\\.(safetensors|tmp)$").match(name);
-}
-
 uint32_t checksumOf(const Json &fields) { return llvm::crc32(llvm::arrayRefFromStringRef(fields.dump())); }
 
 std::string print(const Manifest &manifest) {
@@ -51,7 +47,7 @@ std::string print(const Manifest &manifest) {
 ListedFile parseListed(const Json &fields) {
   ListedFile file{fields.at("file").get<std::string>(),
                   static_cast<uint32_t>(countIn(fields.at("checksum"), UINT32_MAX))};
-  if (!isOurName(file.name))
+  if (!isCheckpointFile(file.name))
     throw Malformed("it names a file that is no part of a checkpoint");
   return file;
 }
@@ -91,6 +87,10 @@ Manifest readManifest(const std::string &folder) {
 }
 
 } // namespace
+
+bool isCheckpointFile(std::string_view name) {
+  return llvm::Regex("^(model|training|checkpoint)-[0-9]+-[0-9a-f]+\\.(safetensors|tmp)$").match(name);
+}
 
 bool holdsCheckpoint(const std::string &folder) {
   std::error_code ignored;
@@ -160,7 +160,7 @@ void Folder::removeLeftovers() {
   const std::string listed = lock.read(0, std::min(lock.size(), kLargestManifest));
   std::error_code ignored;
   for (llvm::StringRef name : llvm::split(listed, '\n'))
-    if (isOurName(name) && !llvm::is_contained(current, name))
+    if (isCheckpointFile(name) && !llvm::is_contained(current, name))
       fs::remove(inside(path, name.str()), ignored);
   lock.clear();
 }

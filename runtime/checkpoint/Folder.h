@@ -35,6 +35,9 @@ struct Manifest {
   int64_t version = kFormatVersion;
 };
 
+/// Whether a later save may delete a file of this name.
+bool isCheckpointFile(std::string_view name);
+
 bool holdsCheckpoint(const std::string &folder);
 
 /// Open files, which a save to the same folder does not disturb.

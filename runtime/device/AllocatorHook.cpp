@@ -1,5 +1,7 @@
 #include "runtime/device/AllocatorHook.h"
 
+#include "runtime/device/Segment.h"
+
 #include <c10/core/CPUAllocator.h>
 
 #include <cassert>
@@ -43,7 +45,9 @@ AllocationScope *AllocationScope::serving(c10::DeviceType type, size_t size) {
   return currentScope && size > 0 && currentScope->device.type() == type ? currentScope : nullptr;
 }
 
-bool AllocationScope::releaseIfOwned(void *address) { return currentScope && currentScope->release(address); }
+bool AllocationScope::releaseIfOwned(void *address) {
+  return (currentScope && currentScope->release(address)) || Segment::give(address);
+}
 
 c10::DataPtr AllocationScope::allocateData(size_t size) {
   void *address = allocate({static_cast<int64_t>(size)});

@@ -30,6 +30,7 @@ public:
 
   /// The scope that must serve a request of `size` bytes, or null if PyTorch's allocator does.
   static AllocationScope *serving(c10::DeviceType type, size_t size);
+  /// False unless `address` is from this thread's scope or from a `Segment`.
   static bool releaseIfOwned(void *address);
   c10::DataPtr allocateData(size_t size);
 

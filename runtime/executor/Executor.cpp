@@ -86,7 +86,8 @@ void Executor::findHomes() {
     const ir::Buffer &buffer = plan.buffers[id];
     if (!Store::holds(buffer.role))
       homes[id] = Memory(spill, spill.get() + std::exchange(used, used + aligned(buffer.size)).count);
-    else if (!buffer.onDisk)
+    else if (!store.isOnDisk(
+                 buffer)) // An older plan may still make its update, which reads no frozen weight.
       homes[id] = store.hostCopy(buffer);
   }
   for (const ir::Node &node : plan.nodes)

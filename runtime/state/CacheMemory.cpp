@@ -40,22 +40,27 @@ void CacheMemory::awaitCaller() const {
   pool.device().synchronize();
 }
 
+void CacheMemory::dropIdle() {
+  if (llvm::none_of(blocks, std::mem_fn(&Block::isIdle)))
+    return;
+  awaitCaller();
+  blocks.remove_if(std::mem_fn(&Block::isIdle));
+}
+
 std::vector<c10::Storage> CacheMemory::take(llvm::ArrayRef<Bytes> sizes) {
   const Bytes total = sumOf(sizes, [](Bytes size) { return aligned(size); });
   // One that is far too large would keep its memory for as long as a small cache lives.
   auto block = llvm::find_if(blocks, [&](const Block &each) {
     return each.isIdle() && total <= each.size && each.size <= total * 2;
   });
-  if (block == blocks.end() && llvm::any_of(blocks, std::mem_fn(&Block::isIdle))) {
-    awaitCaller();
-    blocks.remove_if(std::mem_fn(&Block::isIdle));
-  }
+  if (block == blocks.end())
+    dropIdle();
   if (sizes.empty())
     return {};
   Device &device = pool.device();
   if (block == blocks.end()) {
     const Bytes size = aligned(total + Bytes{total.count / kPartsPerSpare + 1});
-    const bool fits = pool.arenaSize() + onDevice() + size <= pool.arenaLimit();
+    const bool fits = size <= pool.roomBesideArena();
     block = blocks.insert(
         block, {countedAlone(fits ? device.allocateArena(size) : device.allocatePinned(size)), size, fits});
   }
@@ -69,6 +74,23 @@ std::vector<c10::Storage> CacheMemory::take(llvm::ArrayRef<Bytes> sizes) {
     offset += aligned(size);
   }
   return storages;
+}
+
+void CacheMemory::adopt(llvm::ArrayRef<c10::Storage> storages) {
+  const auto sizeOf = [](const c10::Storage &storage) {
+    return Bytes{static_cast<int64_t>(storage.nbytes())};
+  };
+  const std::vector<c10::Storage> places = take(llvm::to_vector(llvm::map_range(storages, sizeOf)));
+  awaitCaller();
+  for (const auto &[storage, place] : llvm::zip(storages, places))
+    pool.device().copy(Lane::Compute, Direction::ToHost, place.mutable_data(), storage.data(),
+                       sizeOf(storage));
+  pool.device().synchronize();
+  for (const auto &[storage, place] : llvm::zip(storages, places)) {
+    storage.set_data_ptr_noswap(place.set_data_ptr({}));
+    for (Block &block : blocks)
+      std::ranges::replace(block.storages, place.getWeakStorageImpl(), storage.getWeakStorageImpl());
+  }
 }
 
 void CacheMemory::makeRoomFor(Bytes arena) {

@@ -23,6 +23,12 @@ public:
   /// For the results of one call.
   std::vector<c10::Storage> take(llvm::ArrayRef<Bytes> sizes);
 
+  /// Moves the data of these storages here.
+  void adopt(llvm::ArrayRef<c10::Storage> storages);
+
+  /// Frees the blocks that no result uses.
+  void dropIdle();
+
   /// Moves results to the host until the budget has room for an arena of that size.
   void makeRoomFor(Bytes arena);
 

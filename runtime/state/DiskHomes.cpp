@@ -1,6 +1,7 @@
 /// \file
 /// The part of the store that keeps state on the disk.
 
+#include "runtime/device/HostMemory.h"
 #include "runtime/state/StateValues.h"
 #include "support/Failure.h"
 #include "support/Ranges.h"
@@ -9,12 +10,58 @@
 #include <llvm/Support/MathExtras.h>
 
 namespace memopt::runtime {
+namespace {
+
+bool isReadableFromFile(const StateTensor &tensor) {
+  return tensor.origin && !tensor.format && !tensor.source.defined() && !tensor.quantized &&
+         !isRounded(tensor);
+}
+
+bool canLeaveHost(const ir::Chunk &chunk) {
+  return !chunk.format && !chunk.replicated && !chunk.weightsOnDisk;
+}
+
+} // namespace
+
+std::set<std::string> Store::readableFromFiles() const {
+  std::set<std::string> names;
+  for (const auto &[key, tensor] : tensors)
+    if (key.first == ir::Role::Parameter && isReadableFromFile(tensor))
+      names.insert(tensor.name);
+  return names;
+}
+
+bool Store::isOnDisk(const ir::Buffer &buffer) const {
+  const auto entry = entries.find({buffer.role, buffer.name});
+  return entry != entries.end() && entry->second.buffer.onDisk;
+}
+
+bool Store::canMoveToDisk(const std::string &folder, bool frozenOnly) const {
+  return llvm::any_of(chunks.chunks, [&](const ir::Chunk &chunk) {
+    if (canLeaveHost(chunk))
+      return !folder.empty() || homeInOwnFiles(chunk).has_value();
+    return !folder.empty() && !frozenOnly && !chunk.stateOnDisk && !chunk.slices.empty();
+  });
+}
+
+/// The caller may have changed a weight since it was loaded.
+bool Store::isInFiles(const Entry &entry, const DiskHome &home) {
+  if (entry.initialise)
+    return true;
+  const Memory present = contents(entry), inFiles = mapPages(entry.buffer.size);
+  return llvm::all_of(home.extents, [&](const DiskHome::Extent &extent) {
+    if (!extent.range.file->isUnchanged())
+      return false;
+    readInParallel(extent.range, inFiles.get(), extent.size);
+    return std::memcmp(inFiles.get(), present.get() + extent.offset.count, extent.size.count) == 0;
+  });
+}
 
 std::optional<DiskHome> Store::homeInOwnFiles(const ir::Chunk &chunk) const {
   DiskHome home;
   for (const ir::ChunkMember &member : chunk.members) {
     const StateTensor &known = tensor(ir::Role::Parameter, member.name);
-    if (!known.origin || known.source.defined() || known.quantized || isRounded(known))
+    if (!isReadableFromFile(known))
       return std::nullopt;
     home.extents.push_back(
         {{known.origin->file, known.origin->offset + member.start.count}, member.offset, member.size});
@@ -28,7 +75,7 @@ DiskHome Store::reserveOnDisk(Bytes size) {
   return {{{offloadFile->reserve(size.count), {}, size}}, /*isWritable=*/true};
 }
 
-bool Store::moveToDisk(Bytes size, const std::string &folder, Machine &machine) {
+bool Store::moveToDisk(Bytes size, const std::string &folder, Machine &machine, bool frozenOnly) {
   offloadFolder = folder;
   // Every prefix of the bit-reversed order is evenly spaced, so that reads spread over the step.
   std::vector<ir::Chunk *> order;
@@ -38,45 +85,61 @@ bool Store::moveToDisk(Bytes size, const std::string &folder, Machine &machine) 
     return llvm::reverseBits(static_cast<uint32_t>(chunk - chunks.chunks.data()));
   });
 
+  // Nothing changes until all has its space, since the disk may be full.
   const bool canWrite = !folder.empty();
+  const Bytes before = diskBytes();
   Bytes moved;
-  std::vector<const DiskHome *> homes;
+  std::map<Entry *, DiskHome> homes;
   const auto isEnough = [&] {
-    return moved >= size + (diskQueue ? Bytes{} : DiskQueue::ringBytes(moved, canWrite));
+    return moved >= size + DiskQueue::ringBytes(before + moved, canWrite) - ringBytes;
   };
-  const auto move = [&](const ir::Buffer &buffer, DiskHome home) {
-    Entry &entry = entries.at({buffer.role, buffer.name});
-    entry.buffer.onDisk = true;
-    homes.push_back(&(entry.disk = std::move(home)));
-    moved += buffer.size;
-    for (const DiskHome::Extent &extent : entry.disk.extents)
-      weightFiles.insert(extent.range.file);
+  const auto add = [&](Entry &entry, DiskHome home) {
+    homes[&entry] = std::move(home);
+    moved += entry.buffer.size;
   };
   for (const bool inOwnFiles : {true, false}) {
-    for (ir::Chunk *chunk : order) {
-      if (isEnough() || chunk->format || chunk->replicated || chunk->weightsOnDisk)
+    for (const ir::Chunk *chunk : order) {
+      Entry &entry = entries.at({ir::Role::Parameter, chunk->name});
+      if (isEnough() || !canLeaveHost(*chunk) || homes.contains(&entry))
         continue;
-      std::optional<DiskHome> home = inOwnFiles ? homeInOwnFiles(*chunk) : std::nullopt;
-      if (!inOwnFiles && canWrite)
-        home = reserveOnDisk(chunk->size);
-      chunk->weightsOnDisk = home.has_value();
-      if (home)
-        move(chunk->weightBuffer(), std::move(*home));
+      if (const auto home = inOwnFiles ? homeInOwnFiles(*chunk) : std::nullopt;
+          home && isInFiles(entry, *home))
+        add(entry, *home);
+      else if (!inOwnFiles && canWrite)
+        add(entry, reserveOnDisk(chunk->size));
     }
   }
-  for (ir::Chunk *chunk : order) {
-    if (!canWrite || isEnough() || std::exchange(chunk->stateOnDisk, true))
-      continue;
-    for (size_t slice = 0; slice < chunk->slices.size(); ++slice)
-      move(chunk->sliceBuffer(slice), reserveOnDisk(chunk->slices[slice]));
-  }
+  for (const ir::Chunk *chunk : order)
+    if (canWrite && !frozenOnly && !isEnough() && !chunk->stateOnDisk)
+      for (size_t slice = 0; slice < chunk->slices.size(); ++slice)
+        add(entries.at({ir::Role::OptimizerState, chunk->sliceName(slice)}),
+            reserveOnDisk(chunk->slices[slice]));
   if (moved == Bytes{})
     return false;
-  if (!diskQueue) {
-    ringBytes = DiskQueue::ringBytes(moved, canWrite);
-    diskQueue = std::make_unique<DiskQueue>(pool.device(), moved, canWrite);
+
+  if (const Bytes ring = DiskQueue::ringBytes(before + moved, canWrite); ring > ringBytes) {
+    if (diskQueue)
+      diskQueue->finish();
+    diskQueue.reset();
+    diskQueue = std::make_unique<DiskQueue>(pool.device(), before + moved, canWrite);
+    ringBytes = ring;
   }
-  diskQueue->calibrate(homes, machine);
+  diskQueue->calibrate(llvm::to_vector(llvm::map_range(homes, [](const auto &each) { return &each.second; })),
+                       machine);
+  for (auto &[entry, home] : homes)
+    if (entry->host && home.isWritable)
+      writeToDisk({entry->buffer, nullptr, nullptr, home}, entry->host.get());
+  for (auto &[entry, home] : homes) {
+    for (const DiskHome::Extent &extent : home.extents)
+      weightFiles.insert(extent.range.file);
+    entry->disk = std::move(home);
+    entry->buffer.onDisk = true;
+    entry->host.reset();
+  }
+  for (ir::Chunk &chunk : chunks.chunks) {
+    chunk.weightsOnDisk = isOnDisk(chunk.weightBuffer());
+    chunk.stateOnDisk = !chunk.slices.empty() && isOnDisk(chunk.sliceBuffer(0));
+  }
   return true;
 }
 

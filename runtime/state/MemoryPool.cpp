@@ -10,6 +10,9 @@ namespace {
 /// Host memory that a run takes besides its buffers: plans, bound calls, threads, CUDA graphs.
 constexpr Bytes kHostOverhead{128 << 20};
 
+/// The process and its plans are not of the same size in each run.
+constexpr Bytes kSpreadBetweenRuns{16 << 20};
+
 Bytes defaultBudget(const Device &device) {
   const Bytes largest = largestArena(device);
   // A desktop's memory grows as windows open, and under Windows the arena would then be paged out.
@@ -64,11 +67,14 @@ void MemoryPool::refuseHost(Bytes shortfall) const {
       " is at least " + toString(shortfall) + " short of what does not fit on the device";
   const std::string ways = hostAdvice.empty() ? "" : "\nnote: " + hostAdvice;
   if (!hostBudget)
-    throw Failure("too little host memory: the machine" + lack + ways,
-                  "raise --budget, free host memory, or train fewer parameters");
-  throw Failure("too little host memory: the host budget of " + toString(Bytes{*hostBudget}) + lack + ways,
-                "raise --host-budget to more than " + asBudget(Bytes{*hostBudget} + shortfall) +
-                    ", or raise --budget");
+    throw ShortOfHost({"too little host memory: the machine" + lack + ways,
+                       "raise --budget, free host memory, or train fewer parameters"},
+                      shortfall);
+  throw ShortOfHost(
+      {"too little host memory: the host budget of " + toString(Bytes{*hostBudget}) + lack + ways,
+       "raise --host-budget to more than " + asBudget(Bytes{*hostBudget} + shortfall + kSpreadBetweenRuns) +
+           ", or raise --budget"},
+      shortfall);
 }
 
 } // namespace memopt::runtime

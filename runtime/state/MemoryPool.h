@@ -3,6 +3,8 @@
 #pragma once
 
 #include "runtime/state/CacheMemory.h"
+#include "runtime/state/Heap.h"
+#include "support/Failure.h"
 
 #include <map>
 #include <optional>
@@ -11,6 +13,12 @@ namespace memopt::runtime {
 
 /// The largest arena that leaves `device` room for what its libraries load later.
 Bytes largestArena(const Device &device);
+
+/// What does not fit on the device needs `shortfall` more of the host.
+struct ShortOfHost : Failure {
+  ShortOfHost(Failure message, Bytes shortfall) : Failure(std::move(message)), shortfall(shortfall) {}
+  Bytes shortfall;
+};
 
 class MemoryPool {
 public:
@@ -23,13 +31,20 @@ public:
   MemoryPool &operator=(const MemoryPool &) = delete;
 
   CacheMemory &caches() { return cacheMemory; }
+  Heap &heap() { return heapMemory; }
   Device &device() const { return *backend; }
   Bytes budget() const { return deviceBudget; }
   /// The budget, or less if the device does not have that much.
   Bytes arenaLimit() const { return limit; }
 
   std::byte *arena() const { return arenaMemory.get(); }
+  /// The same from an offset on, with a share in its ownership.
+  Memory arenaFrom(Bytes offset) const { return {arenaMemory, arena() + offset.count}; }
   Bytes arenaSize() const { return arenaBytes; }
+  /// What the arena, the caches and the heap leave of the limit.
+  Bytes roomBesideArena() const {
+    return limit - arenaBytes - cacheMemory.onDevice() - heapMemory.besideArena();
+  }
   /// What an arena of at least `needed` should have. Growing it moves every resident through the host, so one
   /// that is near the limit takes all.
   Bytes arenaSizeFor(Bytes needed) const { return needed * 8 > limit * 7 ? std::max(limit, needed) : needed; }
@@ -47,7 +62,7 @@ public:
   std::optional<Bytes> hostRoom() const { return room; }
   /// The same at this moment.
   Bytes freeHostMemory() const;
-  /// Throws a `Failure` that says which limit of the host to raise.
+  /// Throws `ShortOfHost`, which says which limit of the host to raise.
   [[noreturn]] void refuseHost(Bytes shortfall) const;
 
   /// The operators that have wanted more workspace than a plan gave them, each with the most that it wanted.
@@ -62,6 +77,7 @@ private:
   Memory arenaMemory, spill;
   Bytes arenaBytes, spillBytes;
   CacheMemory cacheMemory{*this};
+  Heap heapMemory{*this};
 
 public:
   /// Those of executors that are gone, until a run ends. Destroying one while another thread launches kernels

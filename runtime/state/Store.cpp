@@ -6,6 +6,7 @@
 #include "runtime/ranks/WholeState.h"
 #include "runtime/state/StateValues.h"
 #include "support/Parallel.h"
+#include "support/Ranges.h"
 #include "support/Shifts.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -310,6 +311,28 @@ std::vector<ir::Buffer> Store::residents() const {
   for (const auto &[key, entry] : entries)
     if (entry.buffer.resident)
       found.push_back(entry.buffer);
+  return found;
+}
+
+Bytes Store::residentsEnd() const {
+  return largestOf(residents(), [](const ir::Buffer &each) { return *each.resident + aligned(each.size); });
+}
+
+std::map<std::string, std::byte *> Store::addressesOnDevice() const {
+  std::map<std::string, std::byte *> found;
+  const auto add = [&](const Entry &entry, const std::string &name, Bytes offset) {
+    const Device &device = pool.device();
+    if (entry.buffer.resident)
+      found[name] = pool.arena() + (*entry.buffer.resident + offset).count;
+    else if (entry.host && (device.where().is_cpu() || device.isPinned(entry.host.get())))
+      found[name] = entry.host.get() + offset.count;
+  };
+  for (const auto &[key, entry] : entries)
+    if (key.first == Role::ModuleBuffer)
+      add(entry, key.second, {});
+  for (const ir::Chunk &chunk : chunks.chunks)
+    for (const ir::ChunkMember &member : chunk.members)
+      add(entries.at({Role::Parameter, chunk.name}), member.name, member.offset);
   return found;
 }
 

@@ -56,8 +56,12 @@ public:
 
   /// Gives state of about that size, if there is so much, its home on the disk, and measures the disk. Frozen
   /// weights that can stay in their own files come first. Other frozen weights and then optimizer state go to
-  /// `folder`, unless that is empty. Only before the store is arranged. Returns whether any moved.
-  bool moveToDisk(Bytes size, const std::string &folder, Machine &machine);
+  /// `folder`, unless that is empty. No executor may exist. Returns whether any moved.
+  bool moveToDisk(Bytes size, const std::string &folder, Machine &machine, bool frozenOnly);
+  bool canMoveToDisk(const std::string &folder, bool frozenOnly) const;
+  /// The frozen parameters that are stored as their files have them.
+  std::set<std::string> readableFromFiles() const;
+  bool isOnDisk(const ir::Buffer &buffer) const;
   Bytes diskBytes() const;
 
   /// Queues a copy of a buffer that is on the disk. Only these two may be called while the lanes are busy.
@@ -71,6 +75,10 @@ public:
   /// home on the host or the disk.
   void arrange(llvm::ArrayRef<ir::Buffer> buffers);
   std::vector<ir::Buffer> residents() const;
+  /// The arena is free from here on.
+  Bytes residentsEnd() const;
+  /// By name, the parameters and module buffers that kernels can reach: in the arena, or in pinned memory.
+  std::map<std::string, std::byte *> addressesOnDevice() const;
 
   /// Forgets every gradient buffer, so that they can come back in another width.
   void dropGradients() {
@@ -129,6 +137,7 @@ private:
   void moveToHost(Entry &entry);
   void leaveDevice(Entry &entry);
   std::optional<DiskHome> homeInOwnFiles(const ir::Chunk &chunk) const;
+  bool isInFiles(const Entry &entry, const DiskHome &home);
   DiskHome reserveOnDisk(Bytes size);
   void readFromDisk(const Entry &entry, std::byte *to);
   void writeToDisk(const Entry &entry, const std::byte *from);

@@ -59,6 +59,14 @@ def test_a_module_without_weights_takes_them_from_files(module, device, tmp_path
     assert first.json["losses"] + second.json["losses"] == expected
 
 
+def test_a_checkpoint_holds_the_weights_that_came_from_an_older_one(module, tmp_path):
+    model, run = make(tmp_path, module), tmp_path / "run"
+    expected = train(model, 4).succeeded().json["losses"]
+    train(model, 2, "--checkpoint", run).succeeded()
+    train(model, 3, "--checkpoint", run, "--resume", run, "--weights", path_of(run, "model")).succeeded()
+    assert train(model, 4, "--resume", run).succeeded().json["losses"] == expected[3:]
+
+
 def test_weights_of_another_model_are_refused(module, tmp_path):
     model, weights = make(tmp_path, module), tmp_path / "weights.safetensors"
     for tensors, message in (

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import ctypes
 import gc
 import os
 import resource
@@ -26,6 +27,7 @@ WIDE = batches(4, width=512)
 def host_budget(room):
     """mem-opt keeps 128 MiB for itself. What planning takes before it measures the process varies."""
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     return reading("VmRSS") + (128 + room) * MIB
 
 
@@ -80,10 +82,15 @@ def test_other_shapes_and_evaluation(base, device):
 @pytest.mark.parametrize("has_folder", [False, True])
 def test_more_weights_go_to_the_disk_when_a_batch_needs_the_host(base, has_folder, tmp_path):
     """With no recomputation, its activations take about 100 MiB. A changed weight is not its file's."""
-    tokens = torch.randint(64, (4, 48), generator=torch.Generator().manual_seed(0))
+    tokens = torch.randint(64, (6, 48), generator=torch.Generator().manual_seed(0))
     data = [DATA[0], DATA[1], DATA[2], {"input_ids": tokens, "labels": tokens}]
     options = {"recompute": "never"} | ({"offload_dir": tmp_path} if has_folder else {})
-    model = from_disk(base, host_budget=host_budget(260), **options)
+    if not has_folder:
+        in_memory = copy.deepcopy(lora(from_files(base)))
+        limited = optimize(in_memory, DATA[0], budget="24MiB", host_budget=host_budget(240), **options)
+        with pytest.raises(memopt.Error, match="too little host memory"):
+            call(limited, data[-1])
+    model = from_disk(base, host_budget=host_budget(240), **options)
     assert model.report().from_disk_bytes == 0
     losses = []
     for each in model, optimize(lora(from_files(base)), DATA[0]):

@@ -3,6 +3,7 @@
 import copy
 import functools
 import random
+import types
 
 import numpy as np
 import pytest
@@ -431,14 +432,19 @@ def default_generator(device):
     return torch.cuda.default_generators[0] if device == "cuda" else torch.default_generator
 
 
-@pytest.mark.parametrize("way", ["function", "object", "attribute"])
+@pytest.mark.parametrize("way", ["function", "object", "attribute", "alias"])
 def test_a_generator_state_that_forward_keeps_repeats_its_numbers(way, device):
     generators = torch.cuda if device == "cuda" else torch
     generators.get_rng_state()
+    helper = types.ModuleType("helper")
+    helper.generator = default_generator(device)
+    exec("def state(): return generator.get_state()", vars(helper))
 
     def forward(module, x):
         if way == "function":
             module.state = generators.get_rng_state()
+        elif way == "alias":
+            module.state = helper.state()
         else:
             module.state = (module.generator or default_generator(device)).get_state()
         return module.scale * torch.rand_like(x)

@@ -149,8 +149,8 @@ def test_a_loss_that_is_tiled_by_tokens(device):
     assert model.report().plans_from_templates >= 12
 
 
-def test_decoding_runs_from_templates(device):
-    module = language_model().eval()
+def test_decoding_on_weights_that_stream_runs_from_templates(device):
+    module = language_model(hidden_size=128, intermediate_size=1024).eval()
     prompt = torch.arange(3, 13, device=device)[None]
     options = {
         "max_new_tokens": 60,
@@ -159,7 +159,7 @@ def test_decoding_runs_from_templates(device):
         "return_dict_in_generate": True,
     }
     expected = copy.deepcopy(module).to(device).generate(prompt, **options)
-    model = optimize(module, None, device, infer=True)
+    model = optimize(module, None, device, infer=True, budget="3MiB")
     assert_close(model.generate(prompt, **options).logits, expected.logits)
     assert model.report().plans_from_templates >= 45
 

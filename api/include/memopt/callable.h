@@ -42,6 +42,22 @@ MEMOPT_API void wrapBackward(const c10::IValue &result, const BackwardWrapper &w
 /// changed.
 MEMOPT_API std::function<c10::IValue()> takeDeferredResults(Model &model);
 
+/// Runs a callable's code on its real tensors, with no recording and no plan, where its weights are on the
+/// device and the budget has room. That is as fast as eager code, which suits decoding.
+class MEMOPT_API DirectCaller {
+public:
+  /// For calls like the last one of `model`, which had no gradients, and these inputs beside its caches.
+  DirectCaller(Model &model, const std::vector<at::Tensor> &inputs);
+
+  /// Runs `work` between the callable's `enter` and `leave`, without gradients. Its last act must be
+  /// `running::endDirectCall`. Returns false, with nothing done, if this call should be an ordinary one.
+  bool call(Model &model, const std::vector<at::Tensor> &inputs, const std::vector<at::Tensor> &caches,
+            const std::function<void()> &work);
+
+private:
+  std::shared_ptr<struct DirectPrecedent> precedent;
+};
+
 /// Gives one of `running::takeKeptTensors` the memory and the history of `value`.
 /// With no value, any use of a stand-in fails with a message that says why.
 MEMOPT_API void giveValue(const at::Tensor &kept, const std::optional<at::Tensor> &value);
@@ -109,6 +125,10 @@ MEMOPT_API void defer(const at::Tensor &result);
 /// host memory that the device can address if the budget has no room for it. Only for `Model::operator()`,
 /// and only with a plan.
 MEMOPT_API void keepWithinBudget(const at::Tensor &result);
+
+/// In a direct call: `caches` stay within the budget, and `others` move to memory of their own. Returns
+/// whether those were all the new tensors that still exist. If not, call it again with the rest.
+MEMOPT_API bool endDirectCall(const std::vector<at::Tensor> &caches, const std::vector<at::Tensor> &others);
 
 /// Counts `tensor` among those, though no operator has made it. Does nothing if no model is running.
 MEMOPT_API void track(const at::Tensor &tensor);

@@ -176,6 +176,7 @@ public:
 
 private:
   friend std::function<c10::IValue()> takeDeferredResults(Model &model);
+  friend class DirectCaller;
 
   std::unique_ptr<Impl> impl;
 };

@@ -170,6 +170,7 @@ struct Report {
   bool usedStoredPlan = false;
   int64_t solverRuns = 0;         ///< The solver's searches so far, for all shapes.
   int64_t plansFromTemplates = 0; ///< The new shapes so far that needed no pass.
+  int64_t directCalls = 0;        ///< The calls so far that needed no plan. See `DirectCaller`.
   double captureSeconds = 0;      ///< Capturing and profiling.
   double planSeconds = 0;         ///< Solving, packing and verifying.
   double predictedStepSeconds = 0;

@@ -27,7 +27,7 @@ from memopt._sources import _bitsandbytes
 from memopt._sources._attributes import ChangedAttributes
 from memopt._sources._call import Call, Target
 from memopt._sources._copy import copy_module
-from memopt._sources._generators import Seed, has_default_generator, refuse_in_capture
+from memopt._sources._generators import Seed, refuse_in_capture
 from memopt._sources._model_tensors import HAS_HOOK, ModelTensors
 from memopt._sources._patches import guarding_gradients, patched, patched_in_both_passes
 from memopt._sources._pointers import RAW_POINTER, REFUSAL, Pointers
@@ -135,14 +135,17 @@ class EagerSource(Source):
         )
 
     def _enter(self, is_backward: bool) -> None:
-        self._pointers.start_pass()
         self._threads_in_pass.add(threading.get_ident())
-        self._in_pass.enter_context(patched_in_both_passes(self._pointers, self._seed))
+        self._patch_torch()
         self._in_pass.enter_context(self._tensors.sharing_attributes())
         graded = self.store.trainable if is_backward else self._graded
         self._in_pass.enter_context(guarding_gradients(functools.partial(self._refuse_gradient, graded)))
         if is_backward:
             self._enter_backward(self._current)
+
+    def _patch_torch(self) -> None:
+        self._pointers.start_pass()
+        self._in_pass.enter_context(patched_in_both_passes(self._pointers, self._seed))
 
     def _refuse_gradient(self, graded: set[str], tensor: Tensor, is_given: bool) -> None:
         """A leaf's own `grad` is None, whatever the store holds for its parameter."""
@@ -183,15 +186,18 @@ class EagerSource(Source):
             arguments = (
                 tree_map_only(StoredTensor, Tensor.clone, arguments) if has_stored(arguments) else arguments
             )
-            call = self._prepare(Target(module, name, method, select), arguments)
-            if DeferredTensor in map(type, call.tensors):  # Otherwise spare the seconds of importing Dynamo.
-                compute_deferred(call.tensors)
-            self._graded = set(self.store.gradients.names)
-            link = Link(self, call)
-            with self._serving(call):
-                returned, call.compute_deferred = self.store.call(call.batch(), link.around_backward)
-            self._has_planned = True
-            return self._finish(call, returned, link)
+            return self._call_target(Target(module, name, method, select), arguments)
+
+    def _call_target(self, target: Target, arguments: Arguments) -> Any:
+        call = self._prepare(target, arguments)
+        if DeferredTensor in map(type, call.tensors):  # Otherwise spare the seconds of importing Dynamo.
+            compute_deferred(call.tensors)
+        self._graded = set(self.store.gradients.names)
+        link = Link(self, call)
+        with self._serving(call):
+            returned, call.compute_deferred = self.store.call(call.batch(), link.around_backward)
+        self._has_planned = True
+        return self._finish(call, returned, link)
 
     @contextlib.contextmanager
     def _serving(self, call: Call) -> Iterator[None]:
@@ -245,7 +251,7 @@ class EagerSource(Source):
     def _call_module(self, call: Call) -> Any:
         args, kwargs = call.arguments
         module, _, method, select = call.target
-        if has_default_generator(call.state.generators + call.inputs.generators, self.store.device):
+        if any(each is self._seed.generator for each in call.state.generators + call.inputs.generators):
             refuse_in_capture()
         with patched(call.state.paths):
             result = interruptibly(lambda: method(*args, **kwargs))

@@ -1,5 +1,6 @@
 """Random generators as a model sees them: Python's, NumPy's, its own, and the seed of torch's."""
 
+import contextlib
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ import torch
 
 from memopt import _C
 
-HOST = torch.default_generator
+READS = "initial_seed", "get_state", "get_offset", "clone_state", "graphsafe_get_state", "__reduce__"
 
 
 def is_generator(value: object) -> bool:
@@ -33,31 +34,15 @@ class GeneratorStates:
 class Seed(NamedTuple):
     """That of a device's default generator."""
 
-    device: torch.device
+    generator: torch.Generator
     value: int
 
     @classmethod
     def of(cls, device: torch.device) -> Self:
-        if device.type == "cpu":
-            return cls(device, HOST.initial_seed())
-        torch.cuda.init()
-        return cls(device, torch.cuda.default_generators[device.index].initial_seed())
-
-
-class GeneratorInCapture:
-    """The host's default generator for the functions of `torch.random`, with the caller's seed."""
-
-    def __init__(self, seed: Seed) -> None:
-        self._seed = seed
-
-    def initial_seed(self) -> int:
-        return self._seed.value if _C.is_captured() else HOST.initial_seed()
-
-    def get_state(self) -> torch.Tensor:
-        return read_state(HOST.get_state)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(HOST, name)
+        if device.type != "cpu":
+            torch.cuda.init()
+        default = torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
+        return cls(default, default.initial_seed())
 
 
 def refuse_in_capture() -> None:
@@ -66,27 +51,24 @@ def refuse_in_capture() -> None:
         _C.refuse_plan("the model reads the state of the random generator", "read it outside the model")
 
 
-def read_state(read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    refuse_in_capture()
-    return read(*args, **kwargs)
+@contextlib.contextmanager
+def guarding_generator(seed: Seed) -> Iterator[None]:
+    """A capture gives the generator another seed, to find out whether the model sets one."""
 
+    def guarded(name: str, old: Callable[..., Any]) -> Callable[..., Any]:
+        def read(generator: torch.Generator, *args: Any) -> Any:
+            if generator is seed.generator and _C.is_captured():
+                return seed.value if name == "initial_seed" else refuse_in_capture()
+            return old(generator, *args)
 
-class GuardedGenerators(tuple[torch.Generator, ...]):
-    """Takes the place of `torch.cuda.default_generators`."""
+        return read
 
-    __slots__ = ()
-
-    def __getitem__(self, index: Any) -> Any:
-        return read_state(super().__getitem__, index)
-
-    def __iter__(self) -> Iterator[torch.Generator]:
-        refuse_in_capture()
-        return super().__iter__()
-
-
-def has_default_generator(generators: list[Any], device: torch.device) -> bool:
-    default = HOST if device.type == "cpu" else tuple.__getitem__(torch.cuda.default_generators, device.index)
-    return any(each is default for each in generators)
+    with contextlib.ExitStack() as patches:
+        for name in READS:
+            old = vars(torch.Generator)[name]
+            patches.callback(_C.set_class_attribute, torch.Generator, name, old)
+            _C.set_class_attribute(torch.Generator, name, guarded(name, old))
+        yield
 
 
 def state_of(generator: Any) -> Any:

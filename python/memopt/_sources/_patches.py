@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from memopt import _C
 from memopt._composite import is_wrapper, rewrapped
 from memopt._sources import _bitsandbytes
-from memopt._sources._generators import HOST, GeneratorInCapture, GuardedGenerators, Seed, read_state
+from memopt._sources._generators import Seed, guarding_generator
 from memopt._sources._hook_closures import HookClosures
 from memopt._sources._pointers import Pointers
 
@@ -65,34 +65,15 @@ def patched_in_both_passes(pointers: Pointers, seed: Seed) -> Iterator[None]:
             patches.put(kernels, "_TRITON_AVAILABLE", False)
         # What is dispatched in Python, as an autograd.Function is under vmap, knows only torch's keys.
         patches.replace(torch._ops, "_compute_keyset", lambda old, *args: old(*args) - ours)
-        show_seed(patches, seed)
+        patches.enter_context(guarding_generator(seed))
         yield
 
 
-def show_seed(patches: Patches, seed: Seed) -> None:
-    """Capture gives the device's generator another seed, to find out whether the model sets one."""
-    if seed.device.type == "cpu":
-        patches.put(torch.random, "default_generator", GeneratorInCapture(seed))
-        guard_host_generator(patches)
-        return
-    patches.put(torch.cuda, "default_generators", GuardedGenerators(torch.cuda.default_generators))
-    for owner in (torch.cuda, torch.cuda.random):
-        patches.replace(owner, "initial_seed", lambda old: seed.value if _C.is_captured() else old())
-        patches.replace(owner, "get_rng_state", read_state)
-
-
-def guard_host_generator(patches: Patches) -> None:
-    """Its class cannot be patched, so the name is looked up through torch's `__getattr__`."""
-    if "default_generator" not in vars(torch):  # Another model's pass is under way.
-        return
-    others = vars(torch)["__getattr__"]
-    patches.put(
-        torch,
-        "__getattr__",
-        lambda name: read_state(lambda: HOST) if name == "default_generator" else others(name),
-    )
-    patches.callback(setattr, torch, "default_generator", HOST)
-    del torch.default_generator
+@contextlib.contextmanager
+def tracking_data() -> Iterator[None]:
+    with LOCK, Patches() as patches:
+        patches.put(Tensor, "data", property(tracked_data, set_tracked_data))
+        yield
 
 
 @contextlib.contextmanager
@@ -170,10 +151,13 @@ def hiding_hook_closures() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def patched(paths: dict[int, str]) -> Iterator[None]:
-    """For the forward pass. `paths` names the modules by their ids."""
+def patched(paths: dict[int, str] | None) -> Iterator[None]:
+    """For the forward pass. `paths` names the modules by their ids, unless the call is a direct one."""
     with LOCK, Patches() as patches:
-        name_modules(patches, paths)
+        if paths is None:  # Its memory is for one stream. A plan has only one too.
+            patches.replace(torch._C, "_cuda_setStream", lambda old, *args, **kwargs: None)
+        else:
+            name_modules(patches, paths)
         call_checkpoints_plainly(patches)
         _bitsandbytes.patch(patches)
         if _C.is_captured():

@@ -6,7 +6,7 @@ else, are the plan's outputs, and then become ordinary tensors in place.
 
 import contextlib
 import gc
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -158,11 +158,7 @@ class RecordedSource(EagerSource):
         for key in unfrozen - self.store.trainable:  # In the example's run, which trains nothing.
             self._leaves[key].requires_grad_(False)
         if not call.state.is_current():
-            after = Snapshot(self.root, select=self._settings.select)
-            storages = (
-                {leaf.untyped_storage()._cdata: leaf for leaf in self._weights} if after.tensors else {}
-            )
-            after.swap(lambda tensor: self._as_stored_view(back(tensor), storages))
+            self._take_back_new_state(back)
             run.changed = call.state.places(call.state.changes(call.state.contents))
 
         def returned(tensor: Tensor) -> Tensor:
@@ -190,9 +186,17 @@ class RecordedSource(EagerSource):
             hide_context(node)
         return results
 
+    def _take_back_new_state(self, back: Callable[[Tensor], Tensor]) -> Snapshot:
+        """Forward may have put leaves, or views of them, in new places."""
+        after = Snapshot(self.root, select=self._settings.select)
+        storages = {leaf.untyped_storage()._cdata: leaf for leaf in self._weights} if after.tensors else {}
+        after.swap(lambda tensor: self._as_stored_view(back(tensor), storages))
+        return after
+
     def _as_stored_view(self, tensor: Tensor, storages: dict[int, Tensor]) -> Tensor:
         """A view of a weight or a buffer must go on following it."""
-        leaf = storages.get(tensor.untyped_storage()._cdata) if _C.lacks_memory(tensor) else None
+        is_plain = type(tensor) is Tensor and tensor.layout == torch.strided
+        leaf = storages.get(tensor.untyped_storage()._cdata) if is_plain or _C.lacks_memory(tensor) else None
         if leaf is None or leaf.dtype != tensor.dtype or leaf.storage_offset() != 0:
             return tensor
         layout = tensor.shape, tensor.stride(), tensor.storage_offset()
@@ -225,7 +229,11 @@ class RecordedSource(EagerSource):
         if any(tensor.requires_grad for tensor in run.kept[run.result_count :]) or run.changed:
             link.weaken()
             self._forget_history(call)
+        self._note_finished(call, run)
         return run.result
+
+    def _note_finished(self, call: RecordedCall, run: Run) -> None:
+        """A subclass may learn from it."""
 
     def _forget_history(self, call: RecordedCall) -> None:
         """The state that a call starts from may hold the last call's results, and so every earlier call."""

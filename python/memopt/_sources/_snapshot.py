@@ -12,7 +12,7 @@ import logging
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -121,6 +121,10 @@ def is_plain(cell: Cell) -> bool:
     return kind in (dict, list, set) or (kind is collections.OrderedDict and not cell.target)
 
 
+def is_named(cell: Cell) -> bool:
+    return isinstance(cell.target, Variable) and not isinstance(cell.target.owner, types.CellType)
+
+
 def same(left: list[Any], right: list[Any]) -> bool:
     return len(left) == len(right) and all(map(is_, left, right))
 
@@ -166,6 +170,7 @@ class Snapshot:
         self.attributes: dict[int, Tensor] = {}  # Those of them that a module holds itself, by their ids.
         self.listed: set[int] = set()  # Those in a list, a set or a deque.
         self.generators: list[Any] = []
+        self.has_stored_views = False
         self.paths: dict[int, str] = {}  # Of modules and tensors, by their ids.
         self.numbers: dict[int, int] = {}  # Of objects, by their ids.
         self._marks: list[object] = []
@@ -190,6 +195,10 @@ class Snapshot:
         self.signature = tuple(self._marks)
         self._plain = _C.Contents([cell.target for cell in self.cells if is_plain(cell)])
         self._others = [each for each in zip(self.cells, self.contents, strict=True) if not is_plain(each[0])]
+        self._named = [each for each in self._others if is_named(each[0])]
+        self._others = [each for each in self._others if not is_named(each[0])]
+        self._lookups = [cell.target.lookup() for cell, _ in self._named]
+        self._found = [get(name, MISSING) for get, name in self._lookups]
 
     def _visit_namespace(self, names: dict[str, Any], path: str) -> None:
         for name, value in names.items():
@@ -231,6 +240,7 @@ class Snapshot:
             self._marks.append((kind, repr(value)))
         elif isinstance(value, StoredTensor):
             self._marks.append((kind, value.key))
+            self.has_stored_views |= bool(value.views)
             if isinstance(value, StoredComposite):
                 self._visit(vars(value), place)
         elif isinstance(value, tuple):
@@ -294,11 +304,16 @@ class Snapshot:
                 self._seen_code.add(key)
                 self.cells.append(Cell(variable, Variable.read, Variable.write, VARIABLE + variable.name))
 
+    @property
+    def holders(self) -> Iterable[Cell]:
+        """The cells that had tensors."""
+        return self._holders.values()
+
     def is_current(self) -> bool:
         """Many times faster than a new snapshot, but only true if no object has been replaced."""
-        return self._plain.are_unchanged() and all(
-            same(cell.read(cell.target), old) for cell, old in self._others
-        )
+        are_same = same([get(name, MISSING) for get, name in self._lookups], self._found)
+        doubtful = self._others if are_same else self._others + self._named
+        return self._plain.are_unchanged() and all(same(cell.read(cell.target), old) for cell, old in doubtful)
 
     def changes(self, since: list[list[Any]]) -> dict[int, list[Any]]:
         """The present contents of each cell that differs, by its number."""
@@ -328,7 +343,7 @@ class Snapshot:
 
     def swap(self, replace: Callable[[Any], Any], kind: type = Tensor) -> None:
         """Replaces what the cells hold now. Tensors are only looked for in the cells that had some."""
-        for cell in self._holders.values() if kind is Tensor else self.cells:
+        for cell in self.holders if kind is Tensor else self.cells:
             if cell.is_namespace and type(names := cell.target) is dict:  # Its keys stay.
                 for name, item in names.items():
                     if type(item) not in ATOMS:

@@ -12,7 +12,7 @@ import inspect
 import logging
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -44,9 +44,14 @@ class Variable(NamedTuple):
     name: str
     is_assigned: bool = False  # So it may hold anything, or not exist yet.
 
+    def lookup(self) -> tuple[Callable[[str, object], Any], str]:
+        """The `get` of its namespace, and its name. Not for one in a closure."""
+        return (self.owner if isinstance(self.owner, dict) else vars(self.owner)).get, self.name
+
     def value(self) -> Any:
         if not isinstance(self.owner, types.CellType):
-            return (self.owner if isinstance(self.owner, dict) else vars(self.owner)).get(self.name, MISSING)
+            get, name = self.lookup()
+            return get(name, MISSING)
         try:
             return self.owner.cell_contents
         except ValueError:

@@ -1,0 +1,225 @@
+"""Decoding on weights that fit the budget runs the model's code on them, unrecorded."""
+
+import contextlib
+import copy
+import gc
+import sys
+
+import peft
+import pytest
+import torch
+import transformers
+from test_generate import MIB, OPTIONS, cache_of, prompts
+from test_templates import language_model
+from twins import assert_close, optimize, seed, train
+
+import memopt
+
+TOKENS = OPTIONS["max_new_tokens"]
+
+
+def twins(module, device, **options):
+    return optimize(module, None, device, **options), copy.deepcopy(module).to(device)
+
+
+def generate(model, tokens, **options):
+    seed()
+    return model.generate(input_ids=tokens, pad_token_id=0, **OPTIONS | options)
+
+
+def direct_calls_of(model):
+    with contextlib.suppress(memopt.Error):  # There is no report before the first call.
+        return model.report().direct_calls
+    return 0
+
+
+def generate_both(model, eager, tokens, tolerance=1e-4, **options):
+    """Returns both results. Only the first call of each kind may be recorded."""
+    before = direct_calls_of(model)
+    results = generate(model, tokens, **options), generate(eager, tokens, **options)
+    assert_close(results[0].logits, results[1].logits, tolerance)
+    assert model.report().direct_calls - before >= TOKENS - 2
+    assert model.report().peak_bytes <= model.report().budget_bytes
+    return results
+
+
+def with_adapters():
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+    return peft.get_peft_model(language_model(), config)
+
+
+def encoder_decoder():
+    seed()
+    sizes = {"d_model": 32, "d_ff": 64, "d_kv": 16, "num_layers": 2, "num_heads": 2, "vocab_size": 256}
+    return transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, decoder_start_token_id=0))
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (language_model, {}),
+        (language_model, {"do_sample": True}),
+        (language_model, {"num_beams": 3}),
+        (language_model, {"use_cache": False}),
+        (language_model, {"cache_implementation": "static", "disable_compile": True}),
+        (with_adapters, {}),
+        (encoder_decoder, {"num_beams": 2}),
+    ],
+)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_tokens_and_later_prompts_need_no_plan(make, options, mode, device):
+    model, eager = twins(make().eval(), device)
+    with mode():
+        generate_both(model, eager, prompts(device, 2, 9), **options)
+        searches = model.report().solver_runs
+        generate_both(model, eager, prompts(device, 2, 14), **options)
+    assert model.report().solver_runs == searches
+
+
+@pytest.mark.parametrize("amp", ["bf16", "fp16"])
+def test_working_copies_give_what_autocast_does(amp, device):
+    model, eager = twins(language_model().eval(), device, amp=amp)
+    cache, dtype = transformers.DynamicCache(), torch.bfloat16 if amp == "bf16" else torch.float16
+    expected = transformers.DynamicCache()
+    for tokens in prompts(device, 2, 12).split([6, 1, 1, 1, 3], dim=1):
+        with torch.no_grad():
+            logits = model(tokens, past_key_values=cache).logits
+            with torch.autocast(device, dtype):
+                assert_close(logits.float(), eager(tokens, past_key_values=expected).logits.float(), 1e-2)
+        assert logits.dtype == (torch.float32 if amp == "fp16" else dtype)
+    assert model.report().direct_calls == 4
+
+
+def test_quantized_weights_are_decoded(device):
+    model = optimize(language_model(hidden_size=64).eval(), None, device, infer=True, quantize="nf4")
+    generate_both(model, model.static_module().to(device), prompts(device, 2, 9))
+
+
+def test_results_and_caches_outlive_training_and_the_model(device):
+    model, eager = twins(language_model(), device)
+    batches = [{"input_ids": prompts(device), "labels": prompts(device)}] * 2
+    results = []
+    for _ in range(2):
+        assert_close(train(model.train(), batches, device), train(eager.train(), batches, device))
+        results.append(generate_both(model.eval(), eager.eval(), prompts(device, 2, 9), output_hidden_states=True))
+    del model
+    gc.collect()
+    for actual, expected in results:
+        assert_close(actual.hidden_states, expected.hidden_states)
+        assert_close(cache_of(actual), cache_of(expected))
+
+
+def test_a_budget_that_just_holds_the_weights_is_enough(device):
+    module = language_model(hidden_size=256, intermediate_size=1024, num_hidden_layers=4).eval()
+    weights = sum(each.nbytes for each in module.parameters())
+    generate_both(*twins(module, device, infer=True, budget=weights * 11 // 10), prompts(device, 1, 9))
+
+
+def test_weights_that_stream_keep_their_plan(device):
+    module = language_model(hidden_size=256, intermediate_size=1024, num_hidden_layers=4).eval()
+    model, eager = twins(module, device, infer=True, budget=8 * MIB)
+    assert_close(*(generate(each, prompts(device, 1, 9)).logits for each in (model, eager)))
+    assert model.report().direct_calls == 0
+
+
+def at_a_later_token(act, *models):
+    """`act` gets the last norm and its result, and may return another."""
+
+    def hook(body, _, output):
+        if output.past_key_values and output.past_key_values.get_seq_length() == 15:
+            changed = act(body.norm, output.last_hidden_state)
+            output.last_hidden_state = output.last_hidden_state if changed is None else changed
+
+    return [model.model.register_forward_hook(hook) for model in models]
+
+
+def test_a_call_that_needs_more_than_expected_stays_within_the_budget(device):
+    model, eager = twins(language_model().eval(), device, budget=4 * MIB)
+    at_a_later_token(lambda _, result: result + result.new_ones(4 * MIB).mean(), model, eager)
+    generate_both(model, eager, prompts(device, 2, 9), max_new_tokens=16, min_new_tokens=16)
+
+
+def test_a_tensor_that_is_hidden_away_keeps_its_values(device):
+    model, eager = twins(language_model().eval(), device)
+    hidden = []
+    keep = hidden.append
+    at_a_later_token(lambda _, result: keep(result * 2), model, eager)
+    generate_both(model, eager, prompts(device, 2, 9))
+    model.train()(prompts(device), labels=prompts(device)).loss.backward()
+    assert_close(*hidden)
+
+
+def test_a_tensor_that_cannot_be_moved_keeps_its_values():
+    notices, hidden = [], []
+    model, eager = twins(language_model().eval(), "cpu", notice=notices.append)
+    keep = hidden.append
+    at_a_later_token(lambda _, result: keep((result * 2).numpy()), model, eager)
+    assert_close(*(generate(each, prompts("cpu", 2, 9)).logits for each in (model, eager)))
+    model.train()(prompts("cpu"), labels=prompts("cpu")).loss.backward()
+    assert_close(*hidden)
+    assert any("kept a tensor" in notice for notice in notices)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight.mul_(2),
+        lambda weight: weight.data[3:].add_(1),
+        lambda weight: setattr(weight, "data", weight * 3),
+    ],
+)
+def test_a_write_to_a_weight_reaches_its_master(write, device):
+    def act(norm, _):
+        write(norm.weight)
+
+    model, eager = twins(language_model().half().eval(), device, amp="fp16")
+    at_a_later_token(act, model, eager)
+    for each in (model, eager):
+        generate(each, prompts(device, 2, 9))
+    assert model.report().direct_calls >= 6
+    assert_close(model.static_module(dtype=torch.float32).model.norm.weight, eager.model.norm.weight.float())
+
+
+def test_new_attributes_follow_the_weights_and_reach_a_checkpoint(device, tmp_path):
+    def remember(norm, result):
+        norm.half_of_weight, norm.last = norm.weight[:16], result.sum(0)
+
+    model, eager = twins(language_model().eval(), device)
+    at_a_later_token(remember, model, eager)
+    assert_close(*(generate(each, prompts(device, 2, 9)).logits for each in (model, eager)))
+    assert model.report().direct_calls >= 6
+    model.save_checkpoint(tmp_path)
+    model.model.norm.last = None
+    with torch.no_grad():
+        model.model.norm.weight.add_(1)
+    assert_close(model.model.norm.half_of_weight.clone(), eager.model.norm.half_of_weight + 1)
+    model.load_checkpoint(tmp_path)
+    assert_close(model.model.norm.last, eager.model.norm.last)
+
+
+@pytest.mark.parametrize("kind", [KeyError, KeyboardInterrupt])
+def test_an_exception_reaches_the_caller_and_the_model_goes_on(kind, device):
+    def fail(*_):
+        raise kind("mine")
+
+    model, eager = twins(language_model().eval(), device)
+    with at_a_later_token(fail, model)[0], pytest.raises(kind, match="mine"):
+        generate(model, prompts(device, 2, 9))
+    generate_both(model, eager, prompts(device, 2, 9))
+
+
+def test_dropout_and_a_pending_backward_pass_keep_their_plans(device):
+    model, eager = twins(language_model(attention_dropout=0.5).train(), device)
+    assert_close(*(generate(each, prompts(device, 2, 9)).logits for each in (model, eager)))
+    losses = [each.eval()(prompts(device), labels=prompts(device)).loss for each in (model, eager)]
+    assert_close(*(generate(each, prompts(device, 2, 9)).logits for each in (model, eager)))
+    sum(losses).backward()
+    assert_close(model.lm_head.weight.grad.clone(), eager.lm_head.weight.grad)
+    assert model.report().direct_calls == 0
+
+
+def test_the_model_is_freed_without_the_collector(device):
+    model = optimize(language_model().eval(), None, device)
+    generate(model, prompts(device, 2, 9))
+    assert model.report().direct_calls > 0
+    assert sys.getrefcount(model) == 2
