@@ -100,6 +100,8 @@ void releaseValue(const at::Tensor &tensor) {
       "the values of this parameter or buffer are inside mem-opt\nhint: in forward, keep a clone() of it");
 }
 
+int64_t freeHostMemory(const Options &options) { return runtime::freeHostMemory(options.hostBudget).count; }
+
 bool running::isCaptured() { return dynamic_cast<frontend::Recorder *>(frontend::Interceptor::current()); }
 
 bool running::isKnown(const at::Tensor &tensor) {

@@ -17,6 +17,7 @@ report::Facts factsOf(const Report &given, const std::string &title, bool trains
           .host = {given.plannedHostBytes},
           .toDevice = {given.toDeviceBytes},
           .toHost = {given.toHostBytes},
+          .withDisk = {given.fromDiskBytes + given.toDiskBytes},
           .offloaded = {given.offloadedBytes},
           .recomputed = {given.recomputedBytes},
           .stateResident = {given.stateResidentBytes},

@@ -72,6 +72,12 @@ Compiler::Compiler(std::unique_ptr<frontend::Source> source, const Options &opti
     machine = runtime::calibrate(device, pool.arena(), limit);
   if (options.machineFile.empty() && store.ranks())
     runtime::calibrateInterconnect(*store.ranks(), device, pool.arena(), limit, machine);
+  if (options.optimizerState == OptimizerState::EightBit && !store.ranks()) {
+    // Arithmetic limits that update, so copies do not slow it.
+    machine.hostUpdate.bytesPerSecond *= machine.encodedShare;
+    machine.hostUpdateBusy.bytesPerSecond =
+        std::min(machine.hostUpdateBusy.bytesPerSecond, machine.hostUpdate.bytesPerSecond);
+  }
   profiler.emplace(device, machine).beforeRun = [this](const ir::Node &call) {
     progress.note("measuring " + call.op + (call.module.empty() ? "" : " in " + call.module));
   };
@@ -152,6 +158,8 @@ Compiled Compiler::compile(const Inputs &inputs, const StepKind &kind, const std
   if (whole)
     profiler->complete(whole->graph);
   frontend::Captured captured = whole ? std::move(*whole) : captureStep(inputs, kind);
+  if (kind.how.train)
+    smallestBatch = std::min(smallestBatch, passes::batchBytes(captured.graph));
   compiled = afresh ? std::nullopt : fitIntoLadder(captured, kind);
   if (!compiled && !afresh)
     compiled = extendLadder(captured, kind);

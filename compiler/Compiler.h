@@ -44,6 +44,9 @@ public:
   Compiled fromTemplate(const Inputs &inputs, const StepKind &kind);
   bool hasTemplates() const { return !templates.empty(); }
 
+  /// The first batch is no example, and so is unlikely to be the largest.
+  void expectLargerBatches() { lacksLargest = true; }
+
   /// No later step will be fitted into an earlier plan.
   void forgetPlans() {
     ladder.dropPlans();
@@ -140,6 +143,8 @@ private:
   Templates templates;
   int64_t instances = 0;
   frontend::AsGiven asGiven; ///< What recordings have needed so far, so that the model seldom runs twice.
+  Bytes smallestBatch{INT64_MAX}; ///< Of those that were captured for training.
+  bool lacksLargest = false;
   bool isFirst = true;
   bool provisional = false;
 };

@@ -15,6 +15,9 @@ namespace {
 /// How much larger than its own batch a plan is made once shapes are seen to vary.
 constexpr double kHeadroom = 1.3;
 
+/// With no example, the first such plan gets as much as the batches have differed by, up to this.
+constexpr double kMostFirstHeadroom = 2;
+
 /// An evaluation may keep growing, as decoding does. It gets more, up to one such share of the budget.
 constexpr double kMostHeadroom = 16, kSmallShare = 4;
 
@@ -77,7 +80,8 @@ std::optional<Compiled> Compiler::fitLowered(Lowered &step, Rung &rung) {
 
   const Bytes room =
       nearest == rung.shorter.end() ? passes::batchBytes(plan->captured.graph) : nearest->first;
-  if (!movesActivations(*plan) || store.ranks() || ladder.isSolving() || rung.headroom > kHeadroom ||
+  if (!movesActivations(*plan) || store.ranks() || ladder.isSolving() ||
+      (rung.headroom > kHeadroom && !rung.kind.how.train) ||
       static_cast<double>(size.count) > kWorthOwnPlan * static_cast<double>(room.count))
     return fitted;
   Compiled candidate{.request = plan->request, .footprint = plan->footprint, .tiles = plan->tiles};
@@ -227,14 +231,27 @@ std::optional<Compiled> Compiler::extendLadder(frontend::Captured &captured, con
   Rung rung{top.rung.captured, top.rung.headroom, kind, top.rung.largestTried};
   profiler->timing = frontend::Timing::Rough;
   bool mayMove = false;
-  if (!top.isWithin || isSuitable(top)) {
+  const Bytes size = passes::batchBytes(captured.graph),
+              topSize = passes::batchBytes(top.rung.captured.graph);
+  const double spread = static_cast<double>(std::max(size, topSize).count) /
+                        static_cast<double>(std::max(smallestBatch, Bytes{1}).count);
+  const bool guessesLargest =
+      kind.how.train && spread > kHeadroom && !store.ranks() && std::exchange(lacksLargest, false);
+  const bool grows = !top.isWithin || isSuitable(top);
+  if (grows || guessesLargest) {
     if (store.ranks())
       return std::nullopt;
     const double roomy = static_cast<double>(planningBudget.count) / kSmallShare /
-                         static_cast<double>(std::max(passes::batchBytes(captured.graph), Bytes{1}).count);
-    const double headroom = kind.how.train ? kHeadroom : std::clamp(roomy, kHeadroom, kMostHeadroom);
-    rung = {captured, headroom, kind, profiler->largestUsable};
-    passes::expectGrowth(rung.captured.graph, top.rung.captured.graph, top.buffers, headroom);
+                         static_cast<double>(std::max(size, Bytes{1}).count);
+    rung.headroom = guessesLargest   ? std::min(spread, kMostFirstHeadroom)
+                    : kind.how.train ? kHeadroom
+                                     : std::clamp(roomy, kHeadroom, kMostHeadroom);
+    if (grows) {
+      rung = {captured, rung.headroom, kind, profiler->largestUsable};
+      passes::expectGrowth(rung.captured.graph, top.rung.captured.graph, top.buffers, rung.headroom);
+    } else if (const auto match = passes::matchBuffers(rung.captured.graph, captured.graph)) {
+      passes::expectGrowth(rung.captured.graph, captured.graph, *match, rung.headroom);
+    }
     profiler->complete(rung.captured.graph);
     // What stays resident must leave room for the largest batch, so that batch chooses it. But residents move
     // by way of the host, which must then hold all of the state.
@@ -243,17 +260,18 @@ std::optional<Compiled> Compiler::extendLadder(frontend::Captured &captured, con
   }
   rung.kind.ownResidents |= mayMove && kind.how.train;
   Compiled solved;
+  const auto withLess = [&] { return guessesLargest ? extendLadder(captured, kind) : std::nullopt; };
   try {
     solved = solve(rung);
     // Moving takes longer than many an evaluation, so that first tries the room that there is.
     if (mayMove && !std::exchange(rung.kind.ownResidents, true) && movesActivations(solved))
       solved = solve(std::move(rung));
   } catch (const TooLarge &) {
-    return std::nullopt;
+    return withLess();
   } catch (const BudgetError &) {
-    return std::nullopt;
+    return withLess();
   } catch (const Failure &) { // Such as too little host memory. The step alone may still fit.
-    return std::nullopt;
+    return withLess();
   }
   profiler->timing = frontend::Timing::None;
   profiler->complete(captured.graph); // The solver may have found room for calls that had none.

@@ -3,6 +3,7 @@
 #include "engine/UnplannedEngine.h"
 #include "engine/paged/PagedEngine.h"
 #include "engine/sharded/Consistency.h"
+#include "engine/state/CopySpill.h"
 #include "runtime/Tensors.h"
 #include "runtime/optimizer/UpdateRule.h"
 #include "runtime/state/Gradients.h"
@@ -26,6 +27,7 @@ Session::Session(std::unique_ptr<frontend::Source> source, const std::optional<I
     plan(*example, compiler::purposeOf(options));
     return;
   }
+  compiler.expectLargerBatches();
   // The caller may change the original's weights, or want their memory back.
   for (frontend::ModelTensor &tensor : unplanned.emplace(compiler.tensors()))
     runtime::copySource(tensor.state);
@@ -140,12 +142,15 @@ std::vector<at::Tensor> Session::readState(bool consume, const Gather &gather) {
   current->settle();
   if (consume)
     current.reset(); // It shares the store's host memory.
-  std::map<std::string, at::Tensor> byName = store.read(consume, gather.onlyRank0, gather.dtype);
+  CopySpill spill(*this);
+  const auto keep = [&](const at::Tensor &copy) { spill.keep(copy); };
+  std::map<std::string, at::Tensor> byName =
+      store.read(consume, gather.onlyRank0, gather.dtype, nullptr, keep);
   std::vector<at::Tensor> values;
   for (const frontend::ModelTensor &tensor : compiler.tensors())
-    values.push_back(
+    keep(values.emplace_back(
         runtime::modelValue(tensor.state, byName.extract(tensor.state.name).mapped(), gather.dtype)
-            .set_requires_grad(tensor.requiresGrad));
+            .set_requires_grad(tensor.requiresGrad)));
   return values;
 }
 

@@ -26,7 +26,7 @@ public:
   static Interceptor *current();
 
   /// The dispatcher's entry: replaces the arguments on `stack` with the results.
-  void handle(const c10::OperatorHandle &op, runtime::Stack &stack);
+  virtual void handle(const c10::OperatorHandle &op, runtime::Stack &stack);
 
   /// Runs part of a rewrite, so that a `Failure` reaches `intercept` as it was thrown.
   void keepingFailures(llvm::function_ref<void()> work);

@@ -29,7 +29,9 @@ std::string header(const Facts &facts, const char *mode, const std::string &last
          tile("Device memory", toString(facts.peak), "budget " + toString(facts.budget)) +
          tile("With no budget", toString(facts.resident), without) +
          tile("Copied per step", toString(facts.toDevice + facts.toHost),
-              toString(facts.host) + " on the host") +
+              toString(facts.host) + " on the host" +
+                  (facts.withDisk > Bytes{} ? "; " + toString(facts.withDisk) + " of copies use the disk"
+                                            : "")) +
          lastTile + "</dl>\n";
 }
 

@@ -14,7 +14,7 @@ struct Facts {
   bool trains = true;
   int64_t parameterCount = 0;
   Bytes budget, peak, resident, minimum, host;
-  Bytes toDevice, toHost, offloaded, recomputed;
+  Bytes toDevice, toHost, withDisk, offloaded, recomputed;
   Bytes stateResident, stateStreamed, stateOnHost;
 };
 

@@ -97,6 +97,8 @@ def command_for(name: str, options: argparse.Namespace) -> list[str]:
     flags += ["--mode", target.mode]
     if target.optimizer_state:
         flags += ["--optimizer-state", target.optimizer_state]
+    if target.host_gib:
+        flags += ["--host-budget", f"{target.host_gib}GiB"]
     if options.timeline_dir:
         flags += ["--timeline", str(options.timeline_dir / f"{name}.json")]
     files = [f"{model}.pt", "--inputs", f"{model}.batches.pt"]

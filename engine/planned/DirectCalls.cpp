@@ -1,6 +1,6 @@
 /// \file
-/// When the planned engine lets a call run directly. An earlier call's plan shows that the weights are on the
-/// device, and about how much memory such a call needs.
+/// When the planned engine lets a call run directly. An earlier call's plan shows which weights such a call
+/// reads, and about how much memory it needs.
 
 #include "engine/planned/PlannedEngine.h"
 
@@ -19,12 +19,33 @@ int64_t elementsIn(llvm::ArrayRef<at::Tensor> tensors) {
 }
 
 bool onlyComputes(const Plan &plan) {
-  const ir::Graph &graph = plan.compiled.planned;
   return plan.written.empty() && !plan.compiled.tiles.any() &&
-         llvm::none_of(graph.nodes, [&](const ir::Node &node) {
-           return node.draw >= 0 || (node.kind == ir::NodeKind::Prefetch &&
-                                     graph.buffers[node.buffer].role == ir::Role::Parameter);
-         });
+         llvm::none_of(plan.compiled.planned.nodes, [](const ir::Node &node) { return node.draw >= 0; });
+}
+
+/// Those that it fetches come once for each time.
+std::vector<std::string> chunksReadBy(const ir::Graph &plan) {
+  std::vector<std::string> chunks;
+  std::vector<bool> isListed(plan.buffers.size());
+  for (const ir::Node &node : plan.nodes) {
+    if (node.kind == ir::NodeKind::Prefetch)
+      isListed[node.buffer] = false;
+    for (const ir::Operand &operand : node.operands)
+      if (const ir::Buffer &buffer = plan.buffers[operand.buffer];
+          buffer.role == ir::Role::Parameter && !isListed[operand.buffer]) {
+        isListed[operand.buffer] = true;
+        chunks.push_back(buffer.name);
+      }
+  }
+  return chunks;
+}
+
+/// Kernels read a chunk that is too large for the ring over the link, some of them more than once.
+bool mostlyFit(llvm::ArrayRef<Bytes> chunks, Bytes ring) {
+  const auto ifTooLarge = [&](Bytes size) {
+    return aligned(size) > WeightStream::largestIn(ring) ? size : Bytes{};
+  };
+  return sumOf(chunks, ifTooLarge) * 3 <= sumOf(chunks, std::identity());
 }
 
 } // namespace
@@ -34,16 +55,14 @@ std::optional<Precedent> PlannedEngine::precedent(llvm::ArrayRef<at::Tensor> inp
   if (!plan || store.ranks() || !allowsDirectCalls || !onlyComputes(*plan))
     return std::nullopt;
   Bytes outputs, largest;
-  std::set<std::string> chunks;
   for (const ir::Buffer &buffer : plan->compiled.planned.buffers) {
     if (buffer.role == ir::Role::Output)
       outputs += aligned(buffer.size);
-    else if (buffer.role == ir::Role::Parameter && buffer.resident)
-      chunks.insert(buffer.name);
     else if (!runtime::Store::holds(buffer.role))
       largest = std::max(largest, buffer.size);
   }
-  return Precedent{std::move(chunks), elementsIn(inputs), outputs + largest * kLargeTensorsAtOnce};
+  return Precedent{chunksReadBy(plan->compiled.planned), elementsIn(inputs),
+                   outputs + largest * kLargeTensorsAtOnce};
 }
 
 /// Attention may grow with the square of the inputs. A cache is replaced layer by layer, which leaves gaps.
@@ -54,7 +73,20 @@ bool PlannedEngine::hasRoomLike(const Precedent &precedent, llvm::ArrayRef<at::T
   const auto cached =
       static_cast<double>(sumOf(caches, [](const at::Tensor &each) { return each.nbytes(); }));
   return std::max(static_cast<double>(precedent.memory.count) * growth * growth, cached * 1.5) <=
-         static_cast<double>(pool.heap().room(direct->residentsEnd).count);
+         static_cast<double>(pool.heap().room(direct->heapStart).count);
+}
+
+/// Weights that are not resident get half of the arena's free part, and the heap the rest.
+void PlannedEngine::startDirectCalls(const Precedent &precedent) {
+  settle();
+  runner.lendArena();
+  pool.caches().dropIdle();
+  const std::vector<ir::Buffer> residents = store.residents();
+  const bool streams = !llvm::all_of(precedent.chunks, [&](const std::string &name) {
+    return std::ranges::count(residents, name, &ir::Buffer::name) > 0;
+  });
+  const int64_t half = (pool.arenaSize() - store.residentsEnd()).count / 2;
+  direct = DirectRun::start(context, {streams ? half / kAlignment.count * kAlignment.count : 0});
 }
 
 bool PlannedEngine::callDirectly(Precedent &precedent, llvm::ArrayRef<at::Tensor> inputs,
@@ -67,25 +99,23 @@ bool PlannedEngine::callDirectly(Precedent &precedent, llvm::ArrayRef<at::Tensor
   if (precedent.isSpent || !allowsDirectCalls || !llvm::all_of(inputs, isOnDevice) ||
       !llvm::all_of(caches, isOnDevice))
     return false;
-  if (!direct) {
-    settle();
-    runner.lendArena();
-    pool.caches().dropIdle();
-    direct = DirectRun::start(context);
-  }
-  if (!direct || !std::ranges::includes(direct->residentChunks, precedent.chunks) ||
+  if (direct && direct->ring == Bytes{} && !direct->sizesOnHost(precedent.chunks).empty())
+    endDirectCalls();
+  if (!direct)
+    startDirectCalls(precedent);
+  if (!direct || !mostlyFit(direct->sizesOnHost(precedent.chunks), direct->ring) ||
       !hasRoomLike(precedent, inputs, caches))
     return false;
 
   runtime::Heap &heap = pool.heap();
   std::shared_ptr<void> active = device.activate();
   try {
-    direct->call(work, written);
+    direct->call(precedent.chunks, work, written);
   } catch (...) {
     endDirectCalls();
     throw;
   }
-  runner.notePeak(std::max(heap.arenaReach(), direct->residentsEnd) + heap.besideArena());
+  runner.notePeak(std::max(heap.arenaReach(), direct->heapStart) + heap.besideArena());
   const std::unique_ptr<runtime::Event> done = device.record(Lane::Compute, false);
   active.reset();
   device.holdCaller(*done);

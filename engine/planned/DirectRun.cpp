@@ -1,6 +1,7 @@
 #include "engine/planned/DirectRun.h"
 
 #include "frontend/Dispatch.h"
+#include "frontend/Schemas.h"
 #include "runtime/DataAccess.h"
 #include "runtime/Tensors.h"
 #include "support/Failure.h"
@@ -17,11 +18,12 @@ namespace {
 
 using frontend::WorkingCopies;
 
+c10::DispatchKeySet ownKey() { return frontend::interceptionKeys().remove(frontend::kRewriteKey); }
+
 /// Has the dispatcher lead each call on `tensor`, or on a view of it, to the interceptor.
 at::Tensor intercepted(const at::Tensor &tensor) {
-  at::Tensor made = at::detail::make_tensor<c10::TensorImpl>(
-      c10::Storage(tensor.storage()),
-      tensor.key_set() | frontend::interceptionKeys().remove(frontend::kRewriteKey), tensor.dtype());
+  at::Tensor made = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(tensor.storage()),
+                                                             tensor.key_set() | ownKey(), tensor.dtype());
   made.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
                                                     tensor.storage_offset());
   return made;
@@ -37,7 +39,7 @@ void giveOwnMemory(const c10::Storage &storage) {
 
 } // namespace
 
-std::unique_ptr<DirectRun> DirectRun::start(ModelContext &model) {
+std::unique_ptr<DirectRun> DirectRun::start(ModelContext &model, Bytes ring) {
   const std::map<std::string, std::byte *> byName = model.store.addressesOnDevice();
   std::vector<std::byte *> addresses;
   for (const frontend::ModelTensor &tensor : model.compiler.tensors()) {
@@ -46,26 +48,50 @@ std::unique_ptr<DirectRun> DirectRun::start(ModelContext &model) {
       return nullptr;
     addresses.push_back(address->second);
   }
-  return std::make_unique<DirectRun>(model, addresses);
+  return std::make_unique<DirectRun>(model, addresses, ring);
 }
 
-DirectRun::DirectRun(ModelContext &model, llvm::ArrayRef<std::byte *> addresses)
-    : Interceptor(model.pool.device().where(), model.options.exact), residentsEnd(model.store.residentsEnd()),
-      model(model) {
+DirectRun::DirectRun(ModelContext &model, llvm::ArrayRef<std::byte *> addresses, Bytes ring)
+    : Interceptor(model.pool.device().where(), model.options.exact), ring(ring),
+      heapStart(model.store.residentsEnd() + ring), model(model),
+      stream(model.pool.device(), model.pool.arena() + model.store.residentsEnd().count, ring) {
   seesAllCalls = false;
+  std::set<std::string> resident;
   for (const ir::Buffer &buffer : model.store.residents())
     if (buffer.role == ir::Role::Parameter)
-      residentChunks.insert(buffer.name);
+      resident.insert(buffer.name);
+  std::map<std::string, std::pair<WeightStream::Chunk *, Bytes>> placesOnHost;
+  for (const ir::Chunk &chunk : model.store.layout().chunks) {
+    if (resident.contains(chunk.name) || chunk.size == Bytes{})
+      continue;
+    WeightStream::Chunk &away =
+        onHost[chunk.name] = {model.store.hostCopy(chunk.weightBuffer()).get(), chunk.size};
+    for (const ir::ChunkMember &member : chunk.members)
+      placesOnHost[member.name] = {&away, member.offset};
+  }
+
   const c10::InferenceMode withVersions(false);
   for (const auto &[tensor, address] : llvm::zip(model.compiler.tensors(), addresses)) {
     const size_t index = stored.size();
     const at::Tensor &own = stored.emplace_back(runtime::tensorAt(address, tensor.state.view, device()));
     places[own.storage().unsafeGetStorageImpl()] = index;
-    shown.push_back(
-        WorkingCopies::widens(tensor.state) ? intercepted(workingCopies.add(index, tensor.state, own)) : own);
+    const auto &[chunk, offset] = placesOnHost[tensor.state.name];
+    if (chunkOf.emplace_back(chunk))
+      chunk->members.emplace_back(own.storage(), offset);
+    const bool widens = WorkingCopies::widens(tensor.state);
+    const at::Tensor seen = widens ? workingCopies.add(index, tensor.state, own) : own;
+    shown.push_back(widens || chunk ? intercepted(seen) : seen);
     shown.back().set_requires_grad(tensor.state.format.has_value());
   }
   binding = model.compiler.source().bind(*this, shown);
+}
+
+std::vector<Bytes> DirectRun::sizesOnHost(llvm::ArrayRef<std::string> chunks) const {
+  std::vector<Bytes> sizes;
+  for (const std::string &name : chunks)
+    if (const auto chunk = onHost.find(name); chunk != onHost.end())
+      sizes.push_back(chunk->second.size);
+  return sizes;
 }
 
 /// The weights are about to move, so a view that the model has hidden away must no longer reach them.
@@ -76,7 +102,15 @@ DirectRun::~DirectRun() {
                           "hint: in forward, keep a clone() of it");
 }
 
-void DirectRun::call(llvm::function_ref<void()> work, frontend::NamedTensors &written) {
+void DirectRun::call(llvm::ArrayRef<std::string> chunks, llvm::function_ref<void()> work,
+                     frontend::NamedTensors &written) {
+  std::vector<const WeightStream::Chunk *> order;
+  for (const std::string &name : chunks)
+    if (const auto chunk = onHost.find(name); chunk != onHost.end())
+      order.push_back(&chunk->second);
+  if (!order.empty())
+    stream.follow(std::move(order));
+
   at::Context &flags = at::globalContext();
   // cuDNN would build a kernel for each token. See `AttentionShapes`.
   const bool avoidsCuDnn = device().is_cuda() && !exact && flags.userEnabledCuDNNSDP() &&
@@ -95,7 +129,7 @@ void DirectRun::call(llvm::function_ref<void()> work, frontend::NamedTensors &wr
       leaves = bound;
       versions = c10::fmap(leaves, [](const at::Tensor &leaf) { return leaf._version(); });
     }
-    allocating = model.pool.heap().serve(residentsEnd);
+    allocating = model.pool.heap().serve(heapStart);
     const auto stopAllocating = llvm::make_scope_exit([this] { allocating.reset(); });
     const auto forward = [&](const runtime::Stack &) { return work(), c10::IValue(); };
     frontend::runForward(*this, forward, {}, {.amp = compiler::ampType(model.options.amp)});
@@ -152,6 +186,30 @@ bool DirectRun::endCall(llvm::ArrayRef<at::Tensor> caches, llvm::ArrayRef<at::Te
       tensor.set_data(tensor.detach().clone());
   }
   return heap.holdsOnlyKept();
+}
+
+void DirectRun::handle(const c10::OperatorHandle &op, runtime::Stack &stack) {
+  const c10::FunctionSchema &schema = op.schema();
+  const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(stack, schema.arguments().size());
+  for (size_t place = 0; place < arguments.size(); ++place) {
+    for (const at::Tensor &tensor : runtime::tensorsIn(arguments[place])) {
+      const std::optional<size_t> index = tensor.has_storage() ? stateBehind(tensor) : std::nullopt;
+      if (!index || !chunkOf[*index])
+        continue;
+      if (frontend::accessOf(schema, arguments, place) == ir::Access::Read) {
+        stream.use(*chunkOf[*index]);
+      } else { // A write to the ring would be lost.
+        stream.follow({});
+        model.pool.device().synchronize();
+      }
+    }
+  }
+  Interceptor::handle(op, stack);
+  // A quantized weight is decoded only by the call that needs its values, which may come after a cast.
+  for (auto result = stack.end() - std::ssize(schema.returns()); result != stack.end(); ++result)
+    if (result->isTensor() && frontend::lacksMemory(result->toTensor()) &&
+        !result->toTensor().key_set().has_any(ownKey()))
+      *result = intercepted(result->toTensor());
 }
 
 void DirectRun::refuseRawPointer(const std::string &cause) const {

@@ -20,10 +20,10 @@ namespace memopt::engine {
 
 /// What a planned call, and the direct ones like it since, tell of the next.
 struct Precedent {
-  std::set<std::string> chunks; ///< The weights that were resident.
-  int64_t inputElements;        ///< The most that have been seen, caches aside.
-  Bytes memory;                 ///< That much was enough.
-  bool isSpent = false;         ///< A call has proved it wrong.
+  std::vector<std::string> chunks; ///< The weights that it reads, in order.
+  int64_t inputElements;           ///< The most that have been seen, caches aside.
+  Bytes memory;                    ///< That much was enough.
+  bool isSpent = false;            ///< A call has proved it wrong.
 };
 
 /// Any method that captures may throw `NotPlannable`, which leaves the model as it was.
@@ -51,9 +51,10 @@ public:
   /// Settles, and forgets every plan, so that the store's layout may change.
   void dropPlans();
 
-  /// For the last evaluation, which had those inputs. Empty if it did more than compute on resident weights.
+  /// For the last evaluation, which had those inputs. Empty if it did more than compute.
   std::optional<Precedent> precedent(llvm::ArrayRef<at::Tensor> inputs) const;
-  /// Runs `work` in a `DirectRun`, or returns false if the store has changed or the call may be too large.
+  /// Runs `work` in a `DirectRun`, or returns false if the call may be too large, or a weight is out of
+  /// reach.
   bool callDirectly(Precedent &precedent, llvm::ArrayRef<at::Tensor> inputs,
                     llvm::ArrayRef<at::Tensor> caches, llvm::function_ref<void()> work,
                     frontend::NamedTensors &written);
@@ -130,6 +131,7 @@ private:
 
   bool hasRoomLike(const Precedent &precedent, llvm::ArrayRef<at::Tensor> inputs,
                    llvm::ArrayRef<at::Tensor> caches) const;
+  void startDirectCalls(const Precedent &precedent);
   void endDirectCalls();
 
   void prepareToCompile();

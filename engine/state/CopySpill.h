@@ -14,7 +14,8 @@ public:
   /// Comes after each new copy. It stays in memory while there is `reserve` left beside it.
   void keep(const at::Tensor &copy, Bytes reserve = {}) {
     const Bytes size{static_cast<int64_t>(copy.storage().nbytes())};
-    if (size >= kSmallestSpilled && copy.storage().resizable() && pool.freeHostMemory() < reserve + size)
+    if (size >= kSmallestSpilled && copy.is_cpu() && copy.storage().resizable() &&
+        pool.freeHostMemory() < reserve + size)
       loader.spill(copy, {});
   }
 

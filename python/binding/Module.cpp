@@ -266,7 +266,7 @@ void translateErrors() {
 }
 
 void bindSources(py::module_ &module) {
-  py::class_<Options>(module, "Options").def(py::init(&makeOptions));
+  py::class_<Options>(module, "Options").def(py::init(&makeOptions)).def("free_host_memory", &freeHostMemory);
   py::class_<Callable>(module, "Callable").def(py::init(&makeCallable));
   py::class_<Batch>(module, "Batch").def(py::init([](int64_t number, const std::vector<at::Tensor> &tensors) {
     Batch batch{{number}};

@@ -105,7 +105,6 @@ class Settings:
             elif isinstance(options[size], float) and options[size] >= 2**10:
                 options[size] = int(options[size])  # A smaller one is more likely a share or GiB.
         options["offload_dir"] = os.path.expanduser(options["offload_dir"] or "")
-        self.spill = CopySpill(options["host_budget"], options["offload_dir"])
         options["quantize"] = options["quantize"] or "none"
         patterns = options["unquantized"]
         options["unquantized"] = [patterns] if isinstance(patterns, str) else list(patterns)
@@ -114,6 +113,7 @@ class Settings:
             options["unquantized"] += never_quantized(module)
         with self.on_device():
             self.native = _C.Options(**options, check_interrupt=InterruptCheck())
+        self.spill = CopySpill(self.native, options["offload_dir"])
 
     def on_device(self) -> contextlib.AbstractContextManager[Any]:
         return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()

@@ -36,7 +36,7 @@ constexpr std::array<std::pair<const char *, Bandwidth Machine::*>, 9> kRates{{
 }};
 
 /// Bytes per parameter of the update that is timed: what it holds, and what it reads plus writes.
-constexpr int64_t kStateBytes = 14, kTrafficBytes = 26;
+constexpr int64_t kStateBytes = 14, kTrafficBytes = 26, kEncodedTrafficBytes = 14;
 
 Bandwidth rate(Bytes size, Seconds time) {
   return {static_cast<double>(size.count) / std::max(time.count(), 1e-9)};
@@ -83,6 +83,9 @@ public:
     std::tie(machine.toDeviceDuplex, machine.toHostDuplex) = copyRates(true, true);
     machine.hostUpdate = updateRate([rounds = 0]() mutable { return rounds++ < 3; });
     std::tie(machine.toDeviceBusy, machine.toHostBusy) = copyRates(true, true, &machine.hostUpdateBusy);
+    update.encodesSlots = true;
+    const Bandwidth encoded = updateRate([rounds = 0]() mutable { return rounds++ < 3; });
+    machine.encodedShare = std::min(encoded.bytesPerSecond / machine.hostUpdate.bytesPerSecond, 1.0);
     machine.toDeviceDuplex = slower(machine.toDeviceDuplex, machine.toDevice);
     machine.toHostDuplex = slower(machine.toHostDuplex, machine.toHost);
     machine.toDeviceBusy = slower(machine.toDeviceBusy, machine.toDeviceDuplex);
@@ -131,7 +134,8 @@ private:
       optimizer::runOnHost(update);
       ++rounds;
     } while (more());
-    return rate({rounds * update.count * kTrafficBytes}, (Clock::now() - start) * kHostTimeInStep);
+    return rate({rounds * update.count * (update.encodesSlots ? kEncodedTrafficBytes : kTrafficBytes)},
+                (Clock::now() - start) * kHostTimeInStep);
   }
 
   /// With `busy`, the host updates for as long as the copies take, and its rate goes there.
@@ -204,6 +208,7 @@ std::string describe(const Machine &machine) {
   nlohmann::ordered_json json{{"version", kFormatVersion}, {"name", machine.name}};
   for (const auto &[key, member] : kRates)
     json["bytes_per_second"][key] = std::round((machine.*member).bytesPerSecond);
+  json["host_update_share_with_8bit_state"] = machine.encodedShare;
   json["copy_latency_seconds"] = machine.copyLatency.count();
   json["kernel_latency_seconds"] = machine.kernelLatency.count();
   json["interconnect"] = {{"bytes_per_second", machine.interconnect.bytesPerSecond},
@@ -230,6 +235,8 @@ Machine readMachine(const std::string &path) {
       if (!(machine.interconnect.bytesPerSecond > 0))
         throw Failure("the interconnect's rate in " + path + " is not positive", hint);
     }
+    machine.encodedShare =
+        std::clamp(json.value("host_update_share_with_8bit_state", machine.encodedShare), 0.01, 1.0);
     machine.copyLatency = Seconds(std::max(json.at("copy_latency_seconds").get<double>(), 0.0));
     machine.kernelLatency = Seconds(std::max(json.at("kernel_latency_seconds").get<double>(), 0.0));
     return machine;

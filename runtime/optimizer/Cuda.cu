@@ -165,8 +165,9 @@ MEMOPT_INLINE void decodePack(const void *slot, int64_t first, Pack<Slot, Length
   const auto *words = reinterpret_cast<const uint32_t *>(block.codes + first % kSlotBlockElements);
 #pragma unroll
   for (int index = 0; index < Length; ++index)
-    Codec<ScalarLanes<float>>::store(pack.values + index,
-                                     decodeElement(words[index / 4] >> index % 4 * 8 & 0xFF, block.header));
+    Codec<ScalarLanes<float>>::store(
+        pack.values + index,
+        bitCast<float>(decodeElement<uint32_t>(words[index / 4] >> index % 4 * 8 & 0xFF, block.header)));
 }
 
 /// Writes it back. The neighbouring threads that hold the rest of its block must call this too.
@@ -174,12 +175,12 @@ template <class Slot, int Length>
 MEMOPT_INLINE void encodePack(const Pack<Slot, Length> &pack, uint32_t seed, void *slot, int64_t first) {
   constexpr int kGroup = kSlotBlockElements / Length;
   const unsigned group = ((1U << kGroup) - 1) << (threadIdx.x % kWarp / kGroup * kGroup);
-  uint32_t bits[Length], allBits = 0;
-  int32_t points[Length], largest = 0;
+  uint32_t bits[Length], points[Length], allBits = 0, largest = 0;
 #pragma unroll
   for (int index = 0; index < Length; ++index) {
     allBits |= bits[index] = bitCast<uint32_t>(Codec<ScalarLanes<float>>::load(pack.values + index));
-    largest = max(largest, points[index] = gridPoint(bits[index], first % kSlotBlockElements + index, seed));
+    largest = max(largest,
+                  points[index] = gridPoint<uint32_t>(bits[index], first % kSlotBlockElements + index, seed));
   }
 #pragma unroll
   for (int distance = kGroup / 2; distance > 0; distance /= 2)

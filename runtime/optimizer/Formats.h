@@ -109,6 +109,13 @@ template <class Scalar> struct ScalarLanes {
   template <class T> static MEMOPT_INLINE Bits load16(const T *from) { return static_cast<Bits>(*from); }
   /// `bits` must be below 2^16.
   template <class T> static MEMOPT_INLINE void store16(T *to, Bits bits) { *to = static_cast<T>(bits); }
+  static MEMOPT_INLINE Bits load8(const uint8_t *from) { return *from; }
+  static MEMOPT_INLINE void store8(uint8_t *to, Bits bits) { *to = static_cast<uint8_t>(bits); }
+  /// Each lane's number.
+  static MEMOPT_INLINE Bits counting() { return 0; }
+  /// `bits` must be below 2^16.
+  static MEMOPT_INLINE uint32_t largest(Bits bits) { return bits; }
+  static MEMOPT_INLINE bool hasTopBit(Bits bits) { return bits >> 31 != 0; }
   static MEMOPT_INLINE Real fromHalf(Bits bits) { return halfToFloat(bits); }
   static MEMOPT_INLINE Bits toHalf(Real value) { return floatToHalf(value); }
   static MEMOPT_INLINE float multiplyAdd(float a, float b, float c) { return fmaf(a, b, c); }

@@ -92,7 +92,7 @@ void forEachSlotBlock(WeightFormat format, Block *blocks, int64_t first, int64_t
                     for (int64_t block = firstBlock + begin; block < firstBlock + end; ++block) {
                       const int64_t start = block * kSlotBlockElements, from = std::max(start, first);
                       Slot decoded[kSlotBlockElements];
-                      decodeBlock(blocks[block], decoded);
+                      decodeBlock<Floats>(blocks[block], decoded);
                       visit(blocks[block], decoded, from - start, from - first,
                             std::min(start + kSlotBlockElements, first + count) - from);
                     }
@@ -115,7 +115,7 @@ void encodeSlot(WeightFormat format, void *blocks, int64_t first, int64_t count,
                    [values]<class Slot>(SlotBlock &block, Slot *decoded, int64_t inBlock, int64_t inRange,
                                         int64_t length) {
                      std::copy_n(static_cast<const Slot *>(values) + inRange, length, decoded + inBlock);
-                     encodeBlock(decoded, 0, block);
+                     encodeBlock<Floats>(decoded, 0, block);
                    });
 }
 

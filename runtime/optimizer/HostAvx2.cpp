@@ -20,6 +20,11 @@ struct Avx2Lanes {
   static void store(float *to, Real value) { _mm256_storeu_ps(to, value); }
   static Bits load16(const void *from) { return extend(_mm_loadu_si128(static_cast<const __m128i *>(from))); }
   static void store16(void *to, Bits bits) { _mm_storeu_si128(static_cast<__m128i *>(to), pack(bits)); }
+  static Bits load8(const void *from) { return bitCast<Bits>(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))); }
+  static void store8(void *to, Bits bits) { _mm_storeu_si64(to, _mm_packus_epi16(pack(bits), __m128i{})); }
+  static Bits counting() { return Bits{0, 1, 2, 3, 4, 5, 6, 7}; }
+  static uint32_t largest(Bits bits) { return ~_mm_cvtsi128_si32(_mm_minpos_epu16(~pack(bits))) & 0xFFFFU; }
+  static bool hasTopBit(Bits bits) { return _mm256_movemask_ps(bitCast<__m256>(bits)) != 0; }
   static Real fromHalf(Bits bits) { return _mm256_cvtph_ps(pack(bits)); }
   static Bits toHalf(Real value) { return extend(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
   static Real multiplyAdd(Real a, Real b, Real c) { return _mm256_fmadd_ps(a, b, c); }

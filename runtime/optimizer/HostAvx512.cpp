@@ -27,6 +27,15 @@ struct Avx512Lanes {
     return extend(_mm256_loadu_si256(static_cast<const __m256i *>(from)));
   }
   static void store16(void *to, Bits bits) { _mm256_storeu_si256(static_cast<__m256i *>(to), pack(bits)); }
+  static Bits load8(const void *from) {
+    return bitCast<Bits>(_mm512_cvtepu8_epi32(_mm_loadu_si128(static_cast<const __m128i *>(from))));
+  }
+  static void store8(void *to, Bits bits) {
+    _mm_storeu_si128(static_cast<__m128i *>(to), _mm512_cvtepi32_epi8(bitCast<__m512i>(bits)));
+  }
+  static Bits counting() { return Bits{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}; }
+  static uint32_t largest(Bits bits) { return _mm512_reduce_max_epu32(bitCast<__m512i>(bits)); }
+  static bool hasTopBit(Bits bits) { return _mm512_movepi32_mask(bitCast<__m512i>(bits)) != 0; }
   static Real fromHalf(Bits bits) { return _mm512_cvtph_ps(pack(bits)); }
   static Bits toHalf(Real value) { return extend(_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
   static Real multiplyAdd(Real a, Real b, Real c) { return _mm512_fmadd_ps(a, b, c); }

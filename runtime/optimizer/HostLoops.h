@@ -85,14 +85,14 @@ template <class Lanes, class Rule, class Format, class Gradient>
     updater.gradient = whole.gradient + index;
     if constexpr (Format::kHasMaster)
       updater.master = whole.master + index;
-    whole.forEachSlot([&](int slot) { decodeBlock(*blockAt(slot, index), state[slot]); });
+    whole.forEachSlot([&](int slot) { decodeBlock<Lanes>(*blockAt(slot, index), state[slot]); });
     const int64_t count = end - index < kSlotBlockElements ? end - index : kSlotBlockElements;
     int64_t done = 0;
     for (; done + kLineElements <= count; done += kLineElements)
       updateLine<Lanes>(updater, done);
     for (; done < count; ++done)
       updater.updateOne(done);
-    whole.forEachSlot([&](int slot) { encodeBlock(state[slot], seed, *blockAt(slot, index)); });
+    whole.forEachSlot([&](int slot) { encodeBlock<Lanes>(state[slot], seed, *blockAt(slot, index)); });
   }
 }
 

@@ -31,54 +31,62 @@ MEMOPT_INLINE uint32_t roundingSeed(uint32_t step) {
   return (seed ^ seed >> 13) * 0x297A2D39U;
 }
 
+// The templates take a `uint32_t` or a vector of them, as `Lanes::Bits` is.
+
 /// The number of the grid point just below or just above the magnitude of the float with these bits, which is
 /// at `place` in its block.
-MEMOPT_INLINE int32_t gridPoint(uint32_t bits, uint32_t place, uint32_t seed) {
-  constexpr int32_t kPlainNan = 0x7FC00000;
-  const auto given = static_cast<int32_t>(bits & 0x7FFFFFFFU);
-  const auto magnitude = static_cast<uint32_t>(given < kPlainNan ? given : kPlainNan);
-  const uint32_t noise = ((magnitude + place * 0x3779U) * 0x9E3779B1U + seed) >> (32 - kGridShift);
-  return static_cast<int32_t>((magnitude + noise) >> kGridShift);
+template <class Bits> MEMOPT_INLINE Bits gridPoint(Bits bits, Bits place, uint32_t seed) {
+  const Bits given = bits & 0x7FFFFFFFU, plainNan = Bits{} + 0x7FC00000U;
+  const Bits magnitude = given < plainNan ? given : plainNan;
+  const Bits noise = ((magnitude + place * 0x3779U) * 0x9E3779B1U + seed) >> (32 - kGridShift);
+  return (magnitude + noise) >> kGridShift;
 }
 
-MEMOPT_INLINE uint32_t headerFor(int32_t largestPoint, bool hasNegatives) {
-  const int32_t base = largestPoint - (hasNegatives ? 127 : 255);
-  return static_cast<uint32_t>(base > 0 ? base : 0) << 1 | (hasNegatives ? 1 : 0);
+MEMOPT_INLINE uint32_t headerFor(uint32_t largestPoint, bool hasNegatives) {
+  const uint32_t codes = hasNegatives ? 127 : 255;
+  return (largestPoint > codes ? largestPoint - codes : 0) << 1 | (hasNegatives ? 1 : 0);
 }
 
 /// A value below a block's range becomes zero, except in a block without signs, which may be a divisor.
-MEMOPT_INLINE uint32_t encodeElement(int32_t point, uint32_t bits, uint32_t header) {
-  const int32_t code = point - static_cast<int32_t>(header >> 1);
-  const int32_t least = point > 0 ? static_cast<int32_t>(~header & 1) : 0;
-  return static_cast<uint32_t>(code > least ? code : least) | (bits >> 31 << 7);
+template <class Bits> MEMOPT_INLINE Bits encodeElement(Bits point, Bits bits, uint32_t header) {
+  const Bits base = Bits{} + (header >> 1), floor = Bits{} + (~header & 1);
+  const Bits code = (point > base ? point : base) - base, least = point < floor ? point : floor;
+  return (code > least ? code : least) | (bits >> 24 & 0x80U);
 }
 
-MEMOPT_INLINE float decodeElement(uint32_t code, uint32_t header) {
-  const uint32_t sign = code & (header & 1) << 7, magnitude = code ^ sign;
-  return bitCast<float>((magnitude == 0 ? 0 : (magnitude + (header >> 1)) << kGridShift) | sign << 24);
+/// The bits of a float.
+template <class Bits> MEMOPT_INLINE Bits decodeElement(Bits code, uint32_t header) {
+  const Bits sign = code & (header & 1) << 7, magnitude = code ^ sign;
+  return (magnitude == 0 ? Bits{} : (magnitude + (header >> 1)) << kGridShift) | sign << 24;
 }
 
 #ifndef __CUDACC__
-/// The compiler vectorises these two for each instruction set.
-template <class Slot> MEMOPT_INLINE void decodeBlock(const SlotBlock &block, Slot *__restrict values) {
+template <class Lanes, class Slot>
+MEMOPT_INLINE void decodeBlock(const SlotBlock &block, Slot *__restrict values) {
   const uint32_t header = block.header;
-  for (int index = 0; index < kSlotBlockElements; ++index)
-    Codec<ScalarLanes<float>>::store(values + index, decodeElement(block.codes[index], header));
+#pragma GCC unroll 4
+  for (int index = 0; index < kSlotBlockElements; index += Lanes::kWidth)
+    Codec<Lanes>::store(values + index, bitCast<typename Lanes::Real>(
+                                            decodeElement(Lanes::load8(block.codes + index), header)));
 }
 
-template <class Slot>
+template <class Lanes, class Slot>
 MEMOPT_INLINE void encodeBlock(const Slot *__restrict values, uint32_t seed, SlotBlock &block) {
-  uint32_t bits[kSlotBlockElements], allBits = 0;
-  int32_t points[kSlotBlockElements], largest = 0;
-  for (int index = 0; index < kSlotBlockElements; ++index) {
-    bits[index] = bitCast<uint32_t>(Codec<ScalarLanes<float>>::load(values + index));
-    points[index] = gridPoint(bits[index], index, seed);
-    largest = points[index] > largest ? points[index] : largest;
-    allBits |= bits[index];
+  using Bits = typename Lanes::Bits;
+  constexpr int kVectors = kSlotBlockElements / Lanes::kWidth;
+  Bits bits[kVectors], points[kVectors], largest{}, allBits{};
+#pragma GCC unroll 8
+  for (int vector = 0; vector < kVectors; ++vector) {
+    const auto first = static_cast<uint32_t>(vector * Lanes::kWidth);
+    bits[vector] = bitCast<Bits>(Codec<Lanes>::load(values + first));
+    points[vector] = gridPoint<Bits>(bits[vector], Lanes::counting() + first, seed);
+    largest = points[vector] > largest ? points[vector] : largest;
+    allBits |= bits[vector];
   }
-  const uint32_t header = block.header = headerFor(largest, allBits >> 31 != 0);
-  for (int index = 0; index < kSlotBlockElements; ++index)
-    block.codes[index] = static_cast<uint8_t>(encodeElement(points[index], bits[index], header));
+  const uint32_t header = block.header = headerFor(Lanes::largest(largest), Lanes::hasTopBit(allBits));
+#pragma GCC unroll 8
+  for (int vector = 0; vector < kVectors; ++vector)
+    Lanes::store8(block.codes + vector * Lanes::kWidth, encodeElement(points[vector], bits[vector], header));
 }
 #endif
 

@@ -77,12 +77,14 @@ DiskHome Store::reserveOnDisk(Bytes size) {
 
 bool Store::moveToDisk(Bytes size, const std::string &folder, Machine &machine, bool frozenOnly) {
   offloadFolder = folder;
-  // Every prefix of the bit-reversed order is evenly spaced, so that reads spread over the step.
+  // Every prefix of the bit-reversed order is evenly spaced, so that reads spread over the step. Huge
+  // chunks come last, since the device has no room to fetch one while it computes.
   std::vector<ir::Chunk *> order;
   for (ir::Chunk &chunk : chunks.chunks)
     order.push_back(&chunk);
   std::ranges::sort(order, {}, [this](const ir::Chunk *chunk) {
-    return llvm::reverseBits(static_cast<uint32_t>(chunk - chunks.chunks.data()));
+    return std::pair(chunk->size > chunks.chunkSize * 4,
+                     llvm::reverseBits(static_cast<uint32_t>(chunk - chunks.chunks.data())));
   });
 
   // Nothing changes until all has its space, since the disk may be full.

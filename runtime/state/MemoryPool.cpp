@@ -57,7 +57,7 @@ void MemoryPool::releaseSpillSpace() {
 
 void MemoryPool::measureHostRoom() { room = freeHostMemory(); }
 
-Bytes MemoryPool::freeHostMemory() const {
+Bytes freeHostMemory(std::optional<int64_t> hostBudget) {
   return (hostBudget ? Bytes{*hostBudget} - processMemory() : Bytes{availableHostMemory().count / 100 * 97}) -
          kHostOverhead;
 }

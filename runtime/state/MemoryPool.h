@@ -14,6 +14,9 @@ namespace memopt::runtime {
 /// The largest arena that leaves `device` room for what its libraries load later.
 Bytes largestArena(const Device &device);
 
+/// What the process may still take for buffers, with or without a budget for the host.
+Bytes freeHostMemory(std::optional<int64_t> hostBudget);
+
 /// What does not fit on the device needs `shortfall` more of the host.
 struct ShortOfHost : Failure {
   ShortOfHost(Failure message, Bytes shortfall) : Failure(std::move(message)), shortfall(shortfall) {}
@@ -61,7 +64,7 @@ public:
   /// What is left of that for buffers. Empty if it has not been measured.
   std::optional<Bytes> hostRoom() const { return room; }
   /// The same at this moment.
-  Bytes freeHostMemory() const;
+  Bytes freeHostMemory() const { return runtime::freeHostMemory(hostBudget); }
   /// Throws `ShortOfHost`, which says which limit of the host to raise.
   [[noreturn]] void refuseHost(Bytes shortfall) const;
 

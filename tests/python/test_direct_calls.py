@@ -1,4 +1,4 @@
-"""Decoding on weights that fit the budget runs the model's code on them, unrecorded."""
+"""Decoding runs the model's code on its real weights, unrecorded."""
 
 import contextlib
 import copy
@@ -90,9 +90,12 @@ def test_working_copies_give_what_autocast_does(amp, device):
     assert model.report().direct_calls == 4
 
 
-def test_quantized_weights_are_decoded(device):
-    model = optimize(language_model(hidden_size=64).eval(), None, device, infer=True, quantize="nf4")
-    generate_both(model, model.static_module().to(device), prompts(device, 2, 9))
+@pytest.mark.parametrize("amp", ["off", "bf16"])
+def test_quantized_weights_are_decoded(amp, device):
+    model = optimize(language_model(hidden_size=64).eval(), None, device, infer=True, quantize="nf4", amp=amp)
+    eager, tokens = model.static_module().to(device), prompts(device, 2, 9)
+    with torch.autocast(device, torch.bfloat16, enabled=amp == "bf16"):
+        generate_both(model, eager, tokens, 1e-2, prefix_allowed_tokens_fn=lambda *_: [7], output_scores=False)
 
 
 def test_results_and_caches_outlive_training_and_the_model(device):
@@ -115,11 +118,45 @@ def test_a_budget_that_just_holds_the_weights_is_enough(device):
     generate_both(*twins(module, device, infer=True, budget=weights * 11 // 10), prompts(device, 1, 9))
 
 
-def test_weights_that_stream_keep_their_plan(device):
-    module = language_model(hidden_size=256, intermediate_size=1024, num_hidden_layers=4).eval()
-    model, eager = twins(module, device, infer=True, budget=8 * MIB)
-    assert_close(*(generate(each, prompts(device, 1, 9)).logits for each in (model, eager)))
-    assert model.report().direct_calls == 0
+def streaming(device, **options):
+    """Its 24 MiB of weights are in chunks of about 1 MiB, and its two tables take 4 MiB each."""
+    module = language_model(hidden_size=128, intermediate_size=1024, num_hidden_layers=10, vocab_size=8192)
+    return twins(module.eval(), device, **{"infer": True, "budget": 12 * MIB} | options)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}])
+def test_weights_that_do_not_fit_stream(options, device):
+    model, eager = streaming(device)
+    for length in (9, 14):
+        generate_both(model, eager, prompts(device, 1, length), **options)
+    assert model.report().to_device_bytes > 12 * MIB
+
+
+def test_layers_may_leave_the_order_that_they_stream_in(device):
+    model, eager = streaming(device)
+
+    def reverse(body, _, options):
+        if options["past_key_values"].get_seq_length() in (12, 15):
+            for layer in reversed(body.layers):
+                options["inputs_embeds"] = layer.mlp(body.embed_tokens(options["input_ids"]))
+            options["input_ids"] = None
+
+    for each in (model, eager):
+        each.model.register_forward_pre_hook(reverse, with_kwargs=True)
+    generate_both(model, eager, prompts(device, 1, 9))
+
+
+def test_a_write_to_a_weight_that_streams_lasts(device):
+    def write(body, _, options):
+        if options["past_key_values"].get_seq_length() == 12:
+            for layer in body.layers:
+                layer.mlp.up_proj.weight.mul_(layer.mlp(body.norm.weight).isfinite().all() * 3)
+
+    model, eager = streaming(device)
+    for each in (model, eager):
+        each.model.register_forward_pre_hook(write, with_kwargs=True)
+    generate_both(model, eager, prompts(device, 1, 9))
+    assert_close(model.state_dict(), eager.state_dict())
 
 
 def at_a_later_token(act, *models):

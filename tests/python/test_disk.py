@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import ctypes
 import gc
 import os
 import resource
@@ -17,7 +16,7 @@ from process_memory import reading
 from twins import Body, adamw, assert_close, batches, call, mlp, optimize, train
 
 import memopt
-from memopt._host_memory import bytes_in, in_file, trim_heap
+from memopt._host_memory import in_file, trim_heap
 
 MIB = 2**20
 DATA = text()
@@ -27,7 +26,7 @@ WIDE = batches(4, width=512)
 def host_budget(room):
     """mem-opt keeps 128 MiB for itself. What planning takes before it measures the process varies."""
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()
     return reading("VmRSS") + (128 + room) * MIB
 
 
@@ -300,9 +299,3 @@ def test_a_static_module_that_does_not_fit_lies_in_files_and_merges(base, quanti
         else lora(from_files(base))
     )
     assert_close(merged.state_dict(), expected.merge_and_unload().state_dict(), 0)
-
-
-def test_copies_go_by_the_host_budget_as_it_is_spelled():
-    sizes = {"1000": 1000, "1e3": 1000, "2 kb": 2000, "2k": 2048, "1.5gib": 3 << 29, "1,000,000": 0}
-    assert {text: bytes_in(text) for text in sizes} == sizes
-    assert bytes_in("50%") * 2 == bytes_in("100%") > reading("VmRSS")

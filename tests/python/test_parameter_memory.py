@@ -108,7 +108,7 @@ def test_a_write_through_numpy_inside_the_model_is_refused():
 
 
 def test_saving_keeps_tensors_that_do_not_fit_in_the_offload_folder(device, tmp_path, monkeypatch):
-    monkeypatch.setattr("memopt._host_memory.available_memory", lambda: 0)
+    monkeypatch.setattr("memopt._host_memory.CopySpill.has_room_for", lambda *_: False)
     eager, folder = mlp(width=512), tmp_path / "offload"
     folder.mkdir()
     model = optimize(eager, None, device, offload_dir=folder)

@@ -149,8 +149,9 @@ def test_a_loss_that_is_tiled_by_tokens(device):
     assert model.report().plans_from_templates >= 12
 
 
-def test_decoding_on_weights_that_stream_runs_from_templates(device):
-    module = language_model(hidden_size=128, intermediate_size=1024).eval()
+def test_decoding_that_draws_numbers_runs_from_templates(device):
+    module = language_model().eval()
+    module.model.norm.register_forward_hook(lambda _, __, result: result + 0 * torch.rand_like(result))
     prompt = torch.arange(3, 13, device=device)[None]
     options = {
         "max_new_tokens": 60,
@@ -159,7 +160,7 @@ def test_decoding_on_weights_that_stream_runs_from_templates(device):
         "return_dict_in_generate": True,
     }
     expected = copy.deepcopy(module).to(device).generate(prompt, **options)
-    model = optimize(module, None, device, infer=True, budget="3MiB")
+    model = optimize(module, None, device, infer=True)
     assert_close(model.generate(prompt, **options).logits, expected.logits)
     assert model.report().plans_from_templates >= 45
 

@@ -42,8 +42,8 @@ MEMOPT_API void wrapBackward(const c10::IValue &result, const BackwardWrapper &w
 /// changed.
 MEMOPT_API std::function<c10::IValue()> takeDeferredResults(Model &model);
 
-/// Runs a callable's code on its real tensors, with no recording and no plan, where its weights are on the
-/// device and the budget has room. That is as fast as eager code, which suits decoding.
+/// Runs a callable's code on its real tensors, with no recording and no plan, where the budget has room
+/// for its activations. That is as fast as eager code, which suits decoding.
 class MEMOPT_API DirectCaller {
 public:
   /// For calls like the last one of `model`, which had no gradients, and these inputs beside its caches.
@@ -68,6 +68,9 @@ MEMOPT_API at::Tensor twinOf(const at::Tensor &tensor);
 /// Frees a parameter or a buffer of a `Callable` that has been optimized. Outside a call, any use of it
 /// fails.
 MEMOPT_API void releaseValue(const at::Tensor &tensor);
+
+/// The bytes that copies may take at this moment, within the host budget or else the free memory.
+MEMOPT_API int64_t freeHostMemory(const Options &options);
 
 /// Makes tensors like those of `mapWeights` out of the ones that another library loads.
 class MEMOPT_API WeightLoader {

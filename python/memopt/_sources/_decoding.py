@@ -1,4 +1,4 @@
-"""A module that is recorded in every call, except where it decodes on weights that fit the budget.
+"""A module that is recorded in every call, except where it decodes.
 
 Those calls are *direct*: its code runs on its real weights. They must cost little more than eager code, so
 all that follows from the module's state is prepared once.
