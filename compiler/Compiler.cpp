@@ -183,17 +183,18 @@ Compiled Compiler::solveMovingToDisk(Rung rung) {
     try {
       return solve(rung);
     } catch (const runtime::ShortOfHost &lack) {
-      if (!moveToDisk(lack.shortfall, /*frozenOnly=*/false))
+      if (!moveToDisk(lack.toMove, /*frozenOnly=*/false))
         throw;
     }
   }
   return solve(std::move(rung));
 }
 
-bool Compiler::moveToDisk(Bytes shortfall, bool frozenOnly) {
+/// After the first plan, a still larger batch is likely.
+bool Compiler::moveToDisk(Bytes size, bool frozenOnly) {
   const Bytes room = std::max(pool.hostRoom().value_or(Bytes{}), kRoomForConstants);
-  return store.moveToDisk(shortfall + Bytes{room.count / kRoomPerOffloads}, options.offloadDir, machine,
-                          frozenOnly);
+  const Bytes spare{room.count / kRoomPerOffloads / (isFirst ? 4 : 1)};
+  return store.moveToDisk(size + spare, options.offloadDir, machine, frozenOnly);
 }
 
 bool Compiler::hasRoomForPlan() const {
@@ -446,6 +447,7 @@ passes::PlanRequest Compiler::requestFor(const Compiled &compiled, const StepKin
                                   options.checkInterrupt();
                               }};
   request.hostBudget = hostBudgetFor(compiled.captured.graph, compiled.footprint);
+  request.stagesState = true;
   return request;
 }
 
@@ -461,7 +463,8 @@ bool Compiler::restore(Compiled &compiled) const {
   try {
     compiled.planned = restorePlan(options.plan, compiled.captured.graph, options);
     const passes::Summary &summary = compiled.summary = passes::summarize(compiled.planned, compiled.request);
-    if (summary.arena > planningBudget || summary.host > compiled.request.hostBudget.value_or(summary.host))
+    if (summary.arena > planningBudget ||
+        summary.host + summary.staging > compiled.request.hostBudget.value_or(Bytes{INT64_MAX}))
       throw Failure("the stored plan needs more memory than this machine has free");
     compiled.spill = runtime::Executor::spillSize(compiled.planned);
     return true;

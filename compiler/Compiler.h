@@ -67,9 +67,9 @@ public:
   /// Gives what of the state the host has no room for, beside that step, its home on the disk.
   void moveExcessToDisk(const ir::Graph &step);
 
-  /// The same for a plan that lacks so much of the host. No earlier plan may run the model afterwards, nor
+  /// The same for about `size` more. No earlier plan may run the model afterwards, nor
   /// its update unless `frozenOnly`. Returns whether anything has moved.
-  bool moveToDisk(Bytes shortfall, bool frozenOnly);
+  bool moveToDisk(Bytes size, bool frozenOnly);
 
   /// Empties the store and starts again, from what `tensors()` gave at first.
   void restart(std::vector<frontend::ModelTensor> tensors);

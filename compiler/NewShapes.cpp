@@ -47,7 +47,7 @@ std::optional<Compiled> Compiler::fitInto(const Compiled &solved, Lowered &step)
   if (!planned || llvm::errorToBool(ir::verify(*planned, ir::Stage::Planned)))
     return std::nullopt;
   if (const std::optional<Bytes> room = hostBudgetFor(logical, solved.footprint);
-      room && solved.summary.host > *room + kRoomForConstants)
+      room && solved.summary.host + solved.summary.staging > *room + kRoomForConstants)
     return std::nullopt;
   return Compiled{.captured = withoutGraph(step.captured),
                   .planned = std::move(*planned),
@@ -248,9 +248,10 @@ std::optional<Compiled> Compiler::extendLadder(frontend::Captured &captured, con
                                      : std::clamp(roomy, kHeadroom, kMostHeadroom);
     if (grows) {
       rung = {captured, rung.headroom, kind, profiler->largestUsable};
-      passes::expectGrowth(rung.captured.graph, top.rung.captured.graph, top.buffers, rung.headroom);
+      passes::expectGrowth(rung.captured.graph, top.rung.captured.graph, top.buffers, rung.headroom,
+                           kind.how.train ? 2 : 1);
     } else if (const auto match = passes::matchBuffers(rung.captured.graph, captured.graph)) {
-      passes::expectGrowth(rung.captured.graph, captured.graph, *match, rung.headroom);
+      passes::expectGrowth(rung.captured.graph, captured.graph, *match, rung.headroom, 2);
     }
     profiler->complete(rung.captured.graph);
     // What stays resident must leave room for the largest batch, so that batch chooses it. But residents move

@@ -65,14 +65,17 @@ ir::Graph Search::solve(const Compiled &candidate) const {
   llvm::Expected<ir::Graph> planned = findOrSolve(logical, candidate.request, runs);
   if (planned)
     return std::move(*planned);
-  Bytes onDevice, onHost;
+  Bytes onDevice, onHost, resident;
   const std::string cause = llvm::toString(llvm::handleErrors(
       planned.takeError(), [&](const solver::ShortOfRoom &room) { onDevice = room.shortfall; },
-      [&](const solver::OverHostBudget &over) { onHost = over.needed - over.budget; }));
+      [&](const solver::OverHostBudget &over) {
+        onHost = over.needed - over.budget;
+        resident = over.resident;
+      }));
   if (onDevice > Bytes{})
     refusePlacement(logical, candidate.request, onDevice);
   if (onHost > Bytes{})
-    pool.refuseHost(onHost);
+    pool.refuseHost(onHost, resident);
   throw Failure(cause, "raise --budget or --host-budget, or free host memory");
 }
 

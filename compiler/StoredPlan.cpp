@@ -143,6 +143,11 @@ template <class Read> auto readHeader(const std::string &text, Read &&read) {
   }
 }
 
+Bytes hostNeedOf(const ir::Graph &planned, const passes::PlanRequest &request) {
+  const passes::Summary summary = passes::summarize(planned, request);
+  return summary.host + summary.staging;
+}
+
 } // namespace
 
 std::string fingerprint(ir::Graph logical) {
@@ -240,14 +245,14 @@ std::optional<ir::Graph> findKeptPlan(const ir::Graph &logical, const passes::Pl
   llvm::Expected<ir::Graph> planned = ir::parse(*text, "plan");
   if (llvm::errorToBool(planned ? ir::verify(*planned, ir::Stage::Planned) : planned.takeError()) ||
       planned->budget > request.budget || !isPlanOf(*planned, logical, request.residents.has_value()) ||
-      (request.hostBudget && passes::summarize(*planned, request).host > *request.hostBudget))
+      (request.hostBudget && hostNeedOf(*planned, request) > *request.hostBudget))
     return std::nullopt;
   return std::move(*planned);
 }
 
 void keepPlan(const ir::Graph &logical, const passes::PlanRequest &request, const ir::Graph &planned) {
   // One that the host budget may have shaped would slow down a run with more host memory.
-  if (!request.hostBudget || passes::summarize(planned, request).host * 5 < *request.hostBudget * 4)
+  if (!request.hostBudget || hostNeedOf(planned, request) * 5 < *request.hostBudget * 4)
     writeCached("plans", keyOfSearch(logical, request), ir::print(planned));
 }
 

@@ -41,6 +41,9 @@ void countCopies(const Problem &problem, Draft &draft) {
   for (const HostStep &step : draft.sequence.hostSteps)
     for (const Use &use : problem.calls[step.call].uses)
       giveHostCopy(use.buffer);
+  for (BufferIndex buffer = 0; problem.stagesState && buffer < std::ssize(problem.buffers); ++buffer)
+    if (draft.placement.isResident(buffer) || problem.buffers[buffer].onDisk)
+      draft.staging = std::max(draft.staging, problem.buffers[buffer].size);
 }
 
 } // namespace

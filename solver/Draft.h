@@ -25,7 +25,7 @@ struct Draft {
   Sequence sequence;
   std::vector<Stay> stays;
   Bytes shortfall; ///< By how much its largest step exceeds the budget. If that is above 0, it has no time.
-  Bytes host;
+  Bytes host, staging; ///< See `Problem::stagesState`.
   Seconds time{0};
   Seconds linkTime{0}; ///< Of all copies and collectives, one after the other.
 };

@@ -90,6 +90,7 @@ struct Problem {
   Machine machine;
   Bytes budget;
   std::optional<Bytes> hostBudget;
+  bool stagesState = false; ///< That must also hold the largest buffer that is resident or on the disk.
   bool overlap = true;
   Recompute recomputation = Recompute::Auto;
   int accumulate = 1;

@@ -124,9 +124,9 @@ double Search::price(const Point &point) {
   const Draft draft = drafter.draft(strategyAt(point));
   if (draft.shortfall > Bytes{})
     return entry->second = kInfeasible * (3 + ratio(draft.shortfall, problem.budget));
-  if (problem.hostBudget && draft.host > *problem.hostBudget)
+  if (const Bytes host = draft.host + draft.staging; problem.hostBudget && host > *problem.hostBudget)
     return entry->second =
-               kInfeasible * (2 - ratio(std::max(*problem.hostBudget, Bytes{1}), draft.host + Bytes{1}));
+               kInfeasible * (2 - ratio(std::max(*problem.hostBudget, Bytes{1}), host + Bytes{1}));
   const Seconds hostTime = draft.host / problem.machine.hostUpdate;
   return entry->second = (draft.time + kLinkTimeWeight * draft.linkTime + kHostTimeWeight * hostTime).count();
 }

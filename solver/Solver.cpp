@@ -34,7 +34,7 @@ Bytes roomForStays(const Problem &problem, const Draft &draft) {
 }
 
 bool fitsHost(const Problem &problem, const Draft &draft) {
-  return !problem.hostBudget || draft.host <= *problem.hostBudget;
+  return !problem.hostBudget || draft.host + draft.staging <= *problem.hostBudget;
 }
 
 /// If stays overlap only those that begin with them, stacking each such group wastes nothing.
@@ -92,7 +92,11 @@ std::optional<Plan> planInPlace(const Problem &problem, Drafter &drafter) {
 llvm::Error explainFailure(const Problem &problem, const Draft &draft) {
   if (draft.shortfall > Bytes{})
     return llvm::make_error<ShortOfRoom>(problem.budget, draft.shortfall);
-  return llvm::make_error<OverHostBudget>(*problem.hostBudget, draft.host);
+  Bytes resident;
+  for (BufferIndex index = 0; index < std::ssize(problem.buffers); ++index)
+    if (const Buffer &buffer = problem.buffers[index]; draft.placement.isResident(index) && !buffer.onDisk)
+      resident += buffer.size;
+  return llvm::make_error<OverHostBudget>(*problem.hostBudget, draft.host + draft.staging, resident);
 }
 
 /// Stays that wait for copies overlap in ways that pack badly. Shortening only those keeps the arena full

@@ -26,7 +26,8 @@ struct ShortOfRoom final : llvm::ErrorInfo<ShortOfRoom> {
 
 /// The most frugal plan that the search has found takes `needed` of the host, which exceeds its budget.
 struct OverHostBudget final : llvm::ErrorInfo<OverHostBudget> {
-  OverHostBudget(Bytes budget, Bytes needed) : budget(budget), needed(needed) {}
+  OverHostBudget(Bytes budget, Bytes needed, Bytes resident)
+      : budget(budget), needed(needed), resident(resident) {}
   void log(llvm::raw_ostream &out) const override {
     out << "found no plan within a host budget of " << toString(budget)
         << "\nnote: the most frugal plan found needs " << toString(needed)
@@ -36,6 +37,7 @@ struct OverHostBudget final : llvm::ErrorInfo<OverHostBudget> {
 
   static inline char ID = 0;
   Bytes budget, needed;
+  Bytes resident; ///< Its residents that are not from the disk. Any that are take their places first.
 };
 
 /// Deterministic. The budget must hold the problem's largest call.

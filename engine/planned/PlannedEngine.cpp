@@ -55,7 +55,7 @@ PlanPtr PlannedEngine::planFor(const Inputs &inputs, Purpose purpose,
           !store.canMoveToDisk(options.offloadDir, step.plan != nullptr))
         throw;
       dropPlans();
-      if (!compiler.moveToDisk(lack.shortfall, step.plan != nullptr))
+      if (!compiler.moveToDisk(lack.toMove, step.plan != nullptr))
         throw;
     }
   }

@@ -164,10 +164,19 @@ void adoptNominalSizes(Graph &graph, const Graph &larger, const BufferMap &match
                       static_cast<double>(buffer.size.count);
 }
 
-void expectGrowth(Graph &graph, const Graph &other, const BufferMap &match, double factor) {
-  for (const auto &[buffer, place] : llvm::zip(graph.buffers, match))
-    if (place >= 0)
-      buffer.growth = buffer.size == other.buffers[place].size ? 1 : factor;
+void expectGrowth(Graph &graph, const Graph &other, const BufferMap &match, double factor, double mostPower) {
+  const auto logOfRatio = [](Bytes a, Bytes b) {
+    return std::log(static_cast<double>(a.count + 1) / static_cast<double>(b.count + 1));
+  };
+  const double overall = logOfRatio(batchBytes(graph), batchBytes(other));
+  for (const auto &[buffer, place] : llvm::zip(graph.buffers, match)) {
+    if (place < 0)
+      continue;
+    const Bytes size = other.buffers[place].size;
+    const double power =
+        overall == 0 ? 1 : std::clamp(logOfRatio(buffer.size, size) / overall, 1.0, mostPower);
+    buffer.growth = buffer.size == size ? 1 : std::pow(factor, power);
+  }
 }
 
 void addHeadroom(Graph &graph, double factor) {

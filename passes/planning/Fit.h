@@ -25,8 +25,10 @@ bool startsWithin(const ir::Graph &graph, size_t calls, const ir::Graph &larger)
 /// Gives each buffer the nominal size of its match, so that passes rewrite `graph` as they did `larger`.
 void adoptNominalSizes(ir::Graph &graph, const ir::Graph &larger, const BufferMap &match);
 
-/// Sets the `growth` of each buffer to `factor`, or to 1 if its match in `other` has the same size.
-void expectGrowth(ir::Graph &graph, const ir::Graph &other, const BufferMap &match, double factor);
+/// Sets the `growth` of each buffer to `factor`, or to 1 if its match in `other` has the same size. One that
+/// differs by more than the others, as a square mask does, gets a power of `factor`, up to `mostPower`.
+void expectGrowth(ir::Graph &graph, const ir::Graph &other, const BufferMap &match, double factor,
+                  double mostPower);
 
 /// Makes each buffer as large as its nominal size. Those of the step that have no `growth` grow by `factor`.
 void addHeadroom(ir::Graph &graph, double factor);

@@ -142,6 +142,9 @@ Summary summarize(const Graph &planned, const PlanRequest &request) {
   const int runs = std::max(request.accumulate, 1);
   const std::vector<const Node *> updaters = findUpdaters(planned);
   Summary summary;
+  for (const Buffer &buffer : planned.buffers)
+    if (buffer.resident || buffer.onDisk)
+      summary.staging = std::max(summary.staging, buffer.size);
   simulate(planned, updaters, request.machine, runs, summary);
   measureArena(planned, runs, summary);
   countCopies(planned, updaters, runs, summary);

@@ -144,6 +144,7 @@ solver::Problem makeProblem(const Graph &logical, const PlanRequest &request) {
                           .machine = request.machine,
                           .budget = {request.budget.count / kAlignment.count * kAlignment.count},
                           .hostBudget = request.hostBudget,
+                          .stagesState = request.stagesState,
                           .overlap = request.overlap,
                           .recomputation = request.recomputation,
                           .accumulate = std::max(request.accumulate, 1),

@@ -34,6 +34,7 @@ std::vector<int32_t> collectiveOrder(const ir::Graph &planned);
 struct PlanRequest {
   Bytes budget;
   std::optional<Bytes> hostBudget; ///< Bounds `Summary::host`.
+  bool stagesState = false;        ///< It bounds that and `Summary::staging` together.
   Machine machine;
   bool overlap = true; ///< False is the `sync` solver: copies and updates block the compute lane.
   Recompute recomputation = Recompute::Auto;
@@ -62,7 +63,8 @@ struct Summary {
   Seconds time{0};             ///< Of one update, with all its runs.
   std::vector<ir::Span> spans; ///< Each call and copy of one run in which all nodes are active.
   Bytes arena, livePeak;
-  Bytes host;             ///< The buffers that have a host copy at any time.
+  Bytes host;    ///< The buffers that have a host copy at any time.
+  Bytes staging; ///< The largest buffer that is resident or on the disk. The host reads it through a block.
   Bytes toDevice, toHost; ///< Per update.
   Bytes fromDisk, toDisk; ///< Of those.
   Seconds recomputeTime{0};

@@ -62,19 +62,19 @@ Bytes freeHostMemory(std::optional<int64_t> hostBudget) {
          kHostOverhead;
 }
 
-void MemoryPool::refuseHost(Bytes shortfall) const {
+void MemoryPool::refuseHost(Bytes shortfall, Bytes resident) const {
   const std::string lack =
       " is at least " + toString(shortfall) + " short of what does not fit on the device";
   const std::string ways = hostAdvice.empty() ? "" : "\nnote: " + hostAdvice;
   if (!hostBudget)
     throw ShortOfHost({"too little host memory: the machine" + lack + ways,
                        "raise --budget, free host memory, or train fewer parameters"},
-                      shortfall);
+                      shortfall + resident);
   throw ShortOfHost(
       {"too little host memory: the host budget of " + toString(Bytes{*hostBudget}) + lack + ways,
        "raise --host-budget to more than " + asBudget(Bytes{*hostBudget} + shortfall + kSpreadBetweenRuns) +
            ", or raise --budget"},
-      shortfall);
+      shortfall + resident);
 }
 
 } // namespace memopt::runtime

@@ -17,10 +17,10 @@ Bytes largestArena(const Device &device);
 /// What the process may still take for buffers, with or without a budget for the host.
 Bytes freeHostMemory(std::optional<int64_t> hostBudget);
 
-/// What does not fit on the device needs `shortfall` more of the host.
+/// What does not fit on the device exceeds the host, unless `toMove` of the state goes to the disk.
 struct ShortOfHost : Failure {
-  ShortOfHost(Failure message, Bytes shortfall) : Failure(std::move(message)), shortfall(shortfall) {}
-  Bytes shortfall;
+  ShortOfHost(Failure message, Bytes toMove) : Failure(std::move(message)), toMove(toMove) {}
+  Bytes toMove;
 };
 
 class MemoryPool {
@@ -65,8 +65,9 @@ public:
   std::optional<Bytes> hostRoom() const { return room; }
   /// The same at this moment.
   Bytes freeHostMemory() const { return runtime::freeHostMemory(hostBudget); }
-  /// Throws `ShortOfHost`, which says which limit of the host to raise.
-  [[noreturn]] void refuseHost(Bytes shortfall) const;
+  /// Throws `ShortOfHost`, which says which limit of the host to raise. State on the disk would first take
+  /// the place of what is `resident`.
+  [[noreturn]] void refuseHost(Bytes shortfall, Bytes resident = {}) const;
 
   /// The operators that have wanted more workspace than a plan gave them, each with the most that it wanted.
   std::map<std::string, Bytes> unevenWorkspaces;

@@ -183,7 +183,8 @@ Bytes Store::hostBytesBeside(const ir::Graph &plan) const {
     planned.emplace(buffer.role, buffer.name);
   Bytes unplanned, largest;
   for (const auto &[key, entry] : entries) {
-    largest = std::max(largest, entry.buffer.size);
+    if (!planned.contains(key))
+      largest = std::max(largest, entry.buffer.size);
     if ((!planned.contains(key) && !entry.buffer.onDisk) || key.first == Role::Constant)
       unplanned += entry.buffer.size;
   }

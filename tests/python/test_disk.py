@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import os
+import re
 import resource
 import signal
 import stat
@@ -13,6 +14,7 @@ import pytest
 import torch
 from adapters import from_files, llama, lora, text, trained, tune
 from process_memory import reading
+from quantized import quantized, without_repacking
 from twins import Body, adamw, assert_close, batches, call, mlp, optimize, train
 
 import memopt
@@ -113,6 +115,37 @@ def test_converted_weights_need_a_folder_and_the_message_comes_first(base, expec
     model = from_disk(base, device, host_budget=host_budget(50), offload_dir=tmp_path, **options)
     assert_close(tune(model, DATA, device), expected, 3e-2)
     assert model.report().from_disk_bytes > 0
+
+
+def test_the_size_that_a_refusal_names_is_enough(base, expected):
+    module = copy.deepcopy(lora(from_files(base)))
+    with pytest.raises(memopt.Error, match="too little host memory") as refusal:
+        optimize(module, DATA[0], budget="24MiB", host_budget=host_budget(20))
+    size = re.search(r"more than (\S+),", str(refusal.value))[1]
+    del refusal
+    host_budget(0)
+    assert_close(tune(optimize(module, DATA[0], budget="24MiB", host_budget=size), DATA), expected)
+
+
+def test_doubly_quantized_weights_are_read_from_their_own_files(base, tmp_path):
+    quantized("fp4, twice", base).save_pretrained(tmp_path)
+    models = [without_repacking(lora(from_files(tmp_path, device_map="cpu"))) for _ in range(2)]
+    expected = tune(optimize(models.pop(), DATA[0]), DATA)
+    model = optimize(models.pop(), DATA[0], budget="10MiB", host_budget=host_budget(56))
+    assert model.report().from_disk_bytes > 0
+    assert_close(tune(model, DATA), expected)
+
+
+def test_old_plans_give_way_to_the_host_budget():
+    module = lora(llama(num_hidden_layers=24))
+    tune(optimize(module, DATA[0]), DATA)
+    budget = host_budget(100)
+    model = optimize(module, DATA[0], budget="8MiB", host_budget=budget)
+    optimizer = adamw(model, trained(model))
+    for length in range(3, 36):
+        tokens = torch.arange(length)[None]
+        tune(model, [{"input_ids": tokens, "labels": tokens}], optimizer=optimizer)
+        assert reading("VmRSS") <= budget
 
 
 def test_a_weight_in_its_own_file_changes_only_with_a_folder(base, tmp_path):

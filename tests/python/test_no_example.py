@@ -5,8 +5,9 @@ import time
 
 import pytest
 import torch
+from test_templates import language_model, padded
 from torch import nn
-from twins import MODES, WIDTH, Body, adamw, assert_close, assert_same_state, batches, mlp, optimize, train
+from twins import MODES, WIDTH, Body, adamw, assert_close, assert_same_state, batches, call, mlp, optimize, train
 
 import memopt
 
@@ -94,3 +95,21 @@ def test_a_long_preparation_shows_its_progress():
     lines = []
     optimize(Body(dawdles, layers=mlp()), batches()[0], progress=lines.append)
     assert "measuring aten.addmm in layers.0.0" in lines[0]
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_the_first_larger_plan_allows_for_the_spread_of_the_batches(accumulate, device):
+    eager = language_model().to(device)
+    model, losses, searches = optimize(eager, None, device), [], []
+    for each in (eager, model):
+        optimizer = adamw(each)
+        for index, length in enumerate([60, 28, 66, 50, 110, 40], 1):
+            (loss := call(each, padded(length), device).loss).backward()
+            losses.append(loss.item())
+            if index % accumulate == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+            if each is model:
+                searches.append(model.report().solver_runs)
+    assert_close(losses[6:], losses[:6])
+    assert searches[2] == searches[-1]
