@@ -18,10 +18,12 @@ inline Model makeModel(llvm::function_ref<std::unique_ptr<frontend::Source>()> m
   return guarded([&] { return Model(std::make_unique<Model::Impl>(makeSource(), example, options)); });
 }
 
-/// Throws `Error` if the model was moved from, or belongs to another process.
+/// Throws `Error` if another model is running, or this one was moved from or belongs to another process.
 inline Model::Impl &alive(const std::unique_ptr<Model::Impl> &impl) {
   if (!impl)
     throw Error("this model was moved from, or ended by std::move(model).staticModule()");
+  if (dynamic_cast<engine::DirectRun *>(frontend::Interceptor::current()))
+    throw Error("one optimized model cannot be used inside another\nhint: optimize them together");
   engine::refuseInherited(impl->owner);
   return *impl;
 }

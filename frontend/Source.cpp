@@ -1,5 +1,6 @@
 #include "frontend/Source.h"
 
+#include "frontend/Dispatch.h"
 #include "runtime/Tensors.h"
 #include "support/Failure.h"
 
@@ -127,6 +128,7 @@ private:
 
   private:
     static void become(const at::Tensor &leaf, const at::Tensor &other) {
+      const c10::impl::ExcludeDispatchKeyGuard unseen(kRecordKey); // Either may have that key itself.
       leaf.set_data(other);
       leaf.set_requires_grad(other.requires_grad());
     }

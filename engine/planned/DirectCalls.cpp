@@ -14,8 +14,11 @@ namespace {
 /// Unfused code holds up to about this many tensors like its largest.
 constexpr int64_t kLargeTensorsAtOnce = 8;
 
-int64_t elementsIn(llvm::ArrayRef<at::Tensor> tensors) {
-  return std::max<int64_t>(sumOf(tensors, [](const at::Tensor &tensor) { return tensor.numel(); }), 1);
+std::vector<int64_t> elementsIn(llvm::ArrayRef<at::Tensor> tensors) {
+  std::vector<int64_t> counts;
+  for (const at::Tensor &tensor : tensors)
+    counts.push_back(std::max<int64_t>(tensor.numel(), 1));
+  return counts;
 }
 
 bool onlyComputes(const Plan &plan) {
@@ -68,8 +71,11 @@ std::optional<Precedent> PlannedEngine::precedent(llvm::ArrayRef<at::Tensor> inp
 /// Attention may grow with the square of the inputs. A cache is replaced layer by layer, which leaves gaps.
 bool PlannedEngine::hasRoomLike(const Precedent &precedent, llvm::ArrayRef<at::Tensor> inputs,
                                 llvm::ArrayRef<at::Tensor> caches) const {
-  const double growth =
-      std::max(static_cast<double>(elementsIn(inputs)) / static_cast<double>(precedent.inputElements), 1.0);
+  if (inputs.size() != precedent.inputElements.size())
+    return false;
+  double growth = 1;
+  for (const auto &[input, known] : llvm::zip(inputs, precedent.inputElements))
+    growth = std::max(growth, static_cast<double>(input.numel()) / static_cast<double>(known));
   const auto cached =
       static_cast<double>(sumOf(caches, [](const at::Tensor &each) { return each.nbytes(); }));
   return std::max(static_cast<double>(precedent.memory.count) * growth * growth, cached * 1.5) <=
@@ -120,7 +126,11 @@ bool PlannedEngine::callDirectly(Precedent &precedent, llvm::ArrayRef<at::Tensor
   active.reset();
   device.holdCaller(*done);
   precedent.isSpent = heap.hasOverflowed() || !heap.holdsOnlyKept();
-  precedent.inputElements = std::max(precedent.inputElements, elementsIn(inputs));
+  if (heap.hasOverflowed())
+    options.notice(
+        "a call needed more memory than earlier ones like it, so it worked partly from host memory");
+  for (auto [input, known] : llvm::zip(inputs, precedent.inputElements))
+    known = std::max(known, input.numel());
   precedent.memory = std::max(precedent.memory, heap.mostInUse());
   ++directCalls;
   return true;

@@ -129,6 +129,7 @@ void DirectRun::call(llvm::ArrayRef<std::string> chunks, llvm::function_ref<void
       leaves = bound;
       versions = c10::fmap(leaves, [](const at::Tensor &leaf) { return leaf._version(); });
     }
+    usersBefore = usersOfState();
     allocating = model.pool.heap().serve(heapStart);
     const auto stopAllocating = llvm::make_scope_exit([this] { allocating.reset(); });
     const auto forward = [&](const runtime::Stack &) { return work(), c10::IValue(); };
@@ -139,13 +140,9 @@ void DirectRun::call(llvm::ArrayRef<std::string> chunks, llvm::function_ref<void
 }
 
 void DirectRun::findWrites(frontend::NamedTensors &written) {
-  std::set<size_t> aliased;
-  for (const at::Tensor &alias : std::exchange(aliases, {}))
-    if (alias.is_inference() || alias._version() > 0)
-      aliased.insert(*stateBehind(alias));
   for (size_t index = 0; index < leaves.size(); ++index) {
     const at::Tensor &leaf = leaves[index];
-    if (leaf._version() == versions[index] && !aliased.contains(index) &&
+    if (leaf._version() == versions[index] && !writtenThroughAlias.contains(index) &&
         leaf.storage().unsafeGetStorageImpl() == shown[index].storage().unsafeGetStorageImpl() &&
         leaf.strides() == shown[index].strides())
       continue;
@@ -155,6 +152,13 @@ void DirectRun::findWrites(frontend::NamedTensors &written) {
     written.emplace_back(tensor.name,
                          workingCopies.materialize(leaf).detach().to(c10::kCPU, false, /*copy=*/true));
   }
+}
+
+size_t DirectRun::usersOfState() const {
+  size_t users = 0;
+  for (const auto &[own, seen] : llvm::zip(stored, shown))
+    users += own.storage().use_count() + seen.storage().use_count();
+  return users;
 }
 
 std::optional<size_t> DirectRun::stateBehind(const at::Tensor &tensor) const {
@@ -171,6 +175,9 @@ void DirectRun::track(const at::Tensor &tensor) {
 
 bool DirectRun::endCall(llvm::ArrayRef<at::Tensor> caches, llvm::ArrayRef<at::Tensor> others) {
   allocating.reset();
+  for (const at::Tensor &alias : std::exchange(aliases, {}))
+    if (alias.is_inference() || alias._version() > 0)
+      writtenThroughAlias.insert(*stateBehind(alias));
   runtime::Heap &heap = model.pool.heap();
   for (const at::Tensor &cache : caches)
     if (cache.has_storage())
@@ -178,14 +185,13 @@ bool DirectRun::endCall(llvm::ArrayRef<at::Tensor> caches, llvm::ArrayRef<at::Te
   for (const at::Tensor &tensor : others) {
     if (!tensor.has_storage() || tensor.is_meta() || tensor.unsafeGetTensorImpl()->is_python_dispatch())
       continue;
-    // NumPy has the address of one that cannot be resized.
-    if (heap.holds(tensor.storage()) && tensor.storage().resizable())
+    if (heap.canMove(tensor.storage()) && !heap.isKept(tensor.storage()))
       giveOwnMemory(tensor.storage());
     else if (stateBehind(tensor) &&
              llvm::none_of(leaves, [&](const at::Tensor &leaf) { return leaf.is_same(tensor); }))
       tensor.set_data(tensor.detach().clone());
   }
-  return heap.holdsOnlyKept();
+  return heap.holdsOnlyKept() && usersOfState() <= usersBefore;
 }
 
 void DirectRun::handle(const c10::OperatorHandle &op, runtime::Stack &stack) {

@@ -45,6 +45,7 @@ private:
   [[noreturn]] void refuseRawPointer(const std::string &cause) const override;
   void dispatch(const c10::OperatorHandle &op, runtime::Stack &stack) override;
   std::optional<size_t> stateBehind(const at::Tensor &tensor) const;
+  size_t usersOfState() const;
   void findWrites(frontend::NamedTensors &written);
 
   ModelContext &model;
@@ -53,6 +54,8 @@ private:
   std::vector<int64_t> versions;
   llvm::DenseMap<const c10::StorageImpl *, size_t> places;
   std::vector<at::Tensor> aliases; ///< Of the model's tensors, with version counters of their own.
+  std::set<size_t> writtenThroughAlias;
+  size_t usersBefore = 0;
   std::map<std::string, WeightStream::Chunk> onHost;
   std::vector<const WeightStream::Chunk *>
       chunkOf; ///< For each of the model's tensors; null if it does not stream.

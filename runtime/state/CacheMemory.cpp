@@ -88,6 +88,7 @@ void CacheMemory::adopt(llvm::ArrayRef<c10::Storage> storages) {
   pool.device().synchronize();
   for (const auto &[storage, place] : llvm::zip(storages, places)) {
     storage.set_data_ptr_noswap(place.set_data_ptr({}));
+    storage.unsafeGetStorageImpl()->set_resizable(false);
     for (Block &block : blocks)
       std::ranges::replace(block.storages, place.getWeakStorageImpl(), storage.getWeakStorageImpl());
   }

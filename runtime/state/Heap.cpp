@@ -49,8 +49,8 @@ std::byte *Heap::take(Bytes size) {
   if (!block) {
     const Bytes needed = aligned(size), left = pool.roomBesideArena();
     const bool fits = needed <= left;
-    Bytes wanted = std::max({needed * 2, own, kSmallestSegment});
-    wanted = fits ? std::min(wanted, left) : wanted;
+    const Bytes wanted = fits ? std::min(std::max({needed * 2, own, kSmallestSegment}), left)
+                              : std::max(needed, kSmallestSegment);
     segments.push_back(std::make_shared<Segment>(
         fits ? pool.device().allocateArena(wanted) : pool.device().allocatePinned(wanted), wanted));
     own += fits ? wanted : Bytes{};
@@ -68,11 +68,12 @@ bool Heap::holds(const c10::Storage &storage) const {
   return llvm::any_of(segments, [&](const auto &segment) { return segment->contains(address); });
 }
 
+/// NumPy has the address of one that cannot be resized.
+bool Heap::canMove(const c10::Storage &storage) const { return holds(storage) && storage.resizable(); }
+
 void Heap::keep(const c10::Storage &storage) {
-  if (!holds(storage))
-    return;
-  storage.unsafeGetStorageImpl()->set_resizable(false);
-  kept.try_emplace(storage.unsafeGetStorageImpl(), storage.getWeakStorageImpl());
+  if (holds(storage))
+    kept.try_emplace(storage.unsafeGetStorageImpl(), storage.getWeakStorageImpl());
 }
 
 bool Heap::holdsOnlyKept() {
@@ -80,7 +81,7 @@ bool Heap::holdsOnlyKept() {
   size_t blocks = 0;
   for (const std::shared_ptr<Segment> &segment : segments)
     blocks += segment->blockCount();
-  return blocks == kept.size();
+  return blocks <= kept.size();
 }
 
 bool Heap::vacate() {
@@ -88,8 +89,8 @@ bool Heap::vacate() {
     return true;
   std::vector<c10::Storage> alive;
   for (const auto &[key, weak] : kept)
-    if (c10::intrusive_ptr<c10::StorageImpl> storage = weak.lock())
-      alive.emplace_back(std::move(storage));
+    if (c10::Storage storage(weak.lock()); storage && canMove(storage))
+      alive.push_back(std::move(storage));
   pool.caches().adopt(alive);
   const bool isArenaFree = segments.front()->blockCount() == 0;
   kept.clear();

@@ -33,7 +33,7 @@ public:
   Bytes arenaReach() const { return reach; }
   bool hasOverflowed() const { return overflowed; }
 
-  bool holds(const c10::Storage &storage) const;
+  bool canMove(const c10::Storage &storage) const;
   /// It may stay after the call. Does nothing for one that lies elsewhere.
   void keep(const c10::Storage &storage);
   bool isKept(const c10::Storage &storage) const { return kept.contains(storage.unsafeGetStorageImpl()); }
@@ -47,6 +47,7 @@ private:
   class Scope;
 
   std::byte *take(Bytes size);
+  bool holds(const c10::Storage &storage) const;
 
   MemoryPool &pool;
   std::vector<std::shared_ptr<Segment>> segments; ///< The first is the arena's.

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import sys
 
@@ -76,17 +77,20 @@ def test_tokens_and_later_prompts_need_no_plan(make, options, mode, device):
     assert model.report().solver_runs == searches
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("amp", ["bf16", "fp16"])
-def test_working_copies_give_what_autocast_does(amp, device):
+def test_working_copies_give_what_autocast_does(amp, mode, device):
     model, eager = twins(language_model().eval(), device, amp=amp)
     cache, dtype = transformers.DynamicCache(), torch.bfloat16 if amp == "bf16" else torch.float16
     expected = transformers.DynamicCache()
     for tokens in prompts(device, 2, 12).split([6, 1, 1, 1, 3], dim=1):
-        with torch.no_grad():
+        with mode():
             logits = model(tokens, past_key_values=cache).logits
             with torch.autocast(device, dtype):
                 assert_close(logits.float(), eager(tokens, past_key_values=expected).logits.float(), 1e-2)
         assert logits.dtype == (torch.float32 if amp == "fp16" else dtype)
+    with mode():
+        model(tokens)
     assert model.report().direct_calls == 4
 
 
@@ -95,7 +99,9 @@ def test_quantized_weights_are_decoded(amp, device):
     model = optimize(language_model(hidden_size=64).eval(), None, device, infer=True, quantize="nf4", amp=amp)
     eager, tokens = model.static_module().to(device), prompts(device, 2, 9)
     with torch.autocast(device, torch.bfloat16, enabled=amp == "bf16"):
-        generate_both(model, eager, tokens, 1e-2, prefix_allowed_tokens_fn=lambda *_: [7], output_scores=False)
+        generate_both(
+            model, eager, tokens, 1e-2, prefix_allowed_tokens_fn=lambda *_: [7], output_scores=False
+        )
 
 
 def test_results_and_caches_outlive_training_and_the_model(device):
@@ -104,7 +110,9 @@ def test_results_and_caches_outlive_training_and_the_model(device):
     results = []
     for _ in range(2):
         assert_close(train(model.train(), batches, device), train(eager.train(), batches, device))
-        results.append(generate_both(model.eval(), eager.eval(), prompts(device, 2, 9), output_hidden_states=True))
+        results.append(
+            generate_both(model.eval(), eager.eval(), prompts(device, 2, 9), output_hidden_states=True)
+        )
     del model
     gc.collect()
     for actual, expected in results:
@@ -127,8 +135,9 @@ def streaming(device, **options):
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}])
 def test_weights_that_do_not_fit_stream(options, device):
     model, eager = streaming(device)
-    for length in (9, 14):
-        generate_both(model, eager, prompts(device, 1, length), **options)
+    for length, mode in (9, torch.no_grad), (14, torch.inference_mode):
+        with mode():
+            generate_both(model, eager, prompts(device, 1, length), **options)
     assert model.report().to_device_bytes > 12 * MIB
 
 
@@ -174,6 +183,45 @@ def test_a_call_that_needs_more_than_expected_stays_within_the_budget(device):
     model, eager = twins(language_model().eval(), device, budget=4 * MIB)
     at_a_later_token(lambda _, result: result + result.new_ones(4 * MIB).mean(), model, eager)
     generate_both(model, eager, prompts(device, 2, 9), max_new_tokens=16, min_new_tokens=16)
+
+
+def test_a_prompt_or_a_loss_is_not_taken_for_a_token(device):
+    notices, module = [], language_model(intermediate_size=8192).eval()
+    model, eager = twins(module, device, infer=True, budget=24 * MIB, notice=notices.append)
+    for length in (500, 150):
+        result, _ = generate_both(model, eager, prompts(device, 4, length))
+    count, token = model.report().direct_calls, prompts(device, 4, 1)
+    with torch.no_grad():
+        model(token, labels=token, past_key_values=result.past_key_values)
+    assert (notices, model.report().direct_calls) == ([], count)
+
+
+@pytest.mark.parametrize("amp", ["off", "bf16"])
+def test_a_weight_can_be_read_and_a_view_of_it_kept(amp, device):
+    model, hidden = optimize(language_model().eval(), None, device, amp=amp), []
+    keep, head = hidden.append, model.lm_head
+    at_a_later_token(lambda *_: keep((head.weight.detach()[0], head.weight[0].tolist())), model)
+    generate(model, prompts(device, 2, 9))
+    assert model.report().direct_calls >= TOKENS - 2
+    model.train()(prompts(device), labels=prompts(device)).loss.backward()
+    for value in hidden[0]:
+        assert_close(torch.as_tensor(value), head.weight[0].clone(), 1e-3)
+
+
+def test_another_optimized_model_is_refused_inside(device):
+    model, other = (optimize(language_model().eval(), None, device) for _ in range(2))
+    use = functools.partial(other, prompts(device, 1, 2))
+    at_a_later_token(lambda *_: use(), model)
+    with pytest.raises(memopt.Error, match="inside another"):
+        generate(model, prompts(device, 2, 9))
+
+
+def test_an_array_of_the_cache_keeps_its_values():
+    model = optimize(language_model().eval(), None, notice=lambda _: None)
+    keys = cache_of(generate(model, prompts("cpu", 2, 9)))[0][0]
+    array, expected = keys.numpy(), keys.clone()
+    model.train()(prompts("cpu"), labels=prompts("cpu")).loss.backward()
+    assert_close(torch.tensor(array), expected)
 
 
 def test_a_tensor_that_is_hidden_away_keeps_its_values(device):

@@ -19,6 +19,13 @@ def cache_bytes(result):
     return sum(keys.nbytes + values.nbytes for keys, values in cache_of(result))
 
 
+def is_mem_opts(model, tensor):
+    """Decoding leaves the cache in its heap, until another call needs that."""
+    with torch.no_grad():
+        model(prompts(tensor.device, 1, 2), use_cache=False)
+    return not tensor.untyped_storage().resizable()
+
+
 def prompts(device, rows=16, length=120):
     return torch.randint(3, 256, (rows, length), generator=torch.Generator().manual_seed(0)).to(device)
 
@@ -54,7 +61,7 @@ def test_no_copy_of_it_comes_from_torchs_allocator(how, mode, device):
 
     if device == "cuda":
         assert torch.cuda.max_memory_allocated() - allocated < cache_bytes(result) / 4
-    assert not any(each.untyped_storage().resizable() for layer in cache_of(result) for each in layer)
+    assert all(is_mem_opts(model, each) for layer in cache_of(result) for each in layer)
     assert_close(result.logits, expected.logits)
     assert_close(cache_of(result), cache_of(expected))
 
@@ -83,8 +90,8 @@ def test_beams_reorder_it_within_the_budget_of_the_model_that_filled_it(device):
     result = models["part"].generate(tokens, num_beams=2, logits_processor=[generate_plainly], **OPTIONS)
 
     assert_close(result.logits, inner[-1].logits)
-    assert not cache_of(result)[0][0].untyped_storage().resizable()
-    assert cache_of(inner[-1])[0][0].untyped_storage().resizable()
+    assert is_mem_opts(models["part"], cache_of(result)[0][0])
+    assert not is_mem_opts(models["part"], cache_of(inner[-1])[0][0])
 
 
 def test_it_gives_way_to_a_larger_plan_and_outlives_the_model(device):

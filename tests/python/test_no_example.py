@@ -7,7 +7,19 @@ import pytest
 import torch
 from test_templates import language_model, padded
 from torch import nn
-from twins import MODES, WIDTH, Body, adamw, assert_close, assert_same_state, batches, call, mlp, optimize, train
+from twins import (
+    MODES,
+    WIDTH,
+    Body,
+    adamw,
+    assert_close,
+    assert_same_state,
+    batches,
+    call,
+    mlp,
+    optimize,
+    train,
+)
 
 import memopt
 

@@ -4,6 +4,7 @@ Those calls are *direct*: its code runs on its real weights. They must cost litt
 all that follows from the module's state is prepared once.
 """
 
+import contextlib
 import gc
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from memopt._integrations import claim_caches
 from memopt._options import Arguments, Settings
 from memopt._signals import interruptibly
 from memopt._sources._call import Call, Target, caches_among
-from memopt._sources._patches import patched, tracking_data
+from memopt._sources._patches import patched, patched_in_direct_call
 from memopt._sources._recorded import RecordedCall, RecordedSource, Run
 from memopt._sources._snapshot import ATOMS, OPAQUE, Snapshot, same, substitute
 
@@ -109,8 +110,12 @@ class Ready(NamedTuple):
     modes: tuple[bool, ...]
     exchange: Exchange | None  # None if only a recording can take that state.
 
-    def kind_of(self, target: Target) -> Hashable:
-        return target.name, target.select is None, self.modes
+    def kind_of(self, target: Target, arguments: Any) -> Hashable:
+        """A switch, or labels, can change what a call needs."""
+        args, kwargs = arguments
+        given = (*enumerate(args), *kwargs.items())
+        switches = frozenset((name, bool(value) if type(value) in ATOMS else None) for name, value in given)
+        return target.name, target.select is None, self.modes, switches
 
 
 class DecodingSource(RecordedSource):
@@ -120,11 +125,8 @@ class DecodingSource(RecordedSource):
         self._callers: dict[Hashable, _C.DirectCaller] = {}  # By the kinds of calls.
         self._is_direct = False
 
-    def _patch_torch(self) -> None:
-        if self._is_direct:  # Its tensors have memory, and it draws for real.
-            self._in_pass.enter_context(tracking_data())
-        else:
-            super()._patch_torch()
+    def _patched_torch(self) -> contextlib.AbstractContextManager[None]:
+        return patched_in_direct_call(self._pointers) if self._is_direct else super()._patched_torch()
 
     def _get_ready(self, target: Target) -> Ready:
         state = self._snapshot()
@@ -139,7 +141,7 @@ class DecodingSource(RecordedSource):
         if call.has_gradients or (self._selects and not run.cached):
             self._ready = None  # Its state may hold an earlier call's results.
             return
-        kind = self._get_ready(call.target).kind_of(call.target)
+        kind = self._get_ready(call.target).kind_of(call.target, call.arguments)
         keeps_only_caches = all(id(tensor) in run.cached for tensor in run.kept[run.result_count :])
         writes_only_arguments = all(index < len(call.inputs.tensors) for index in run.written)
         if writes_only_arguments and (keeps_only_caches or run.changed) and not run.toggled:
@@ -162,12 +164,14 @@ class DecodingSource(RecordedSource):
         if (self._selects and not given.caches) or {*map(type, given.tensors + given.cached)} - {Tensor}:
             return None
         ready = self._get_ready(target)
-        if not ready.exchange or not (caller := self._callers.get(ready.kind_of(target))):
+        if not ready.exchange or not (caller := self._callers.get(ready.kind_of(target, arguments))):
             return None
 
         for tensor in given.cached:
             if tensor.numel() == 1 and tensor.device != self.store.device:
-                tensor.data = tensor.to(self.store.device)  # A `StaticCache`'s length, as eager code moves it.
+                tensor.data = tensor.to(
+                    self.store.device
+                )  # A `StaticCache`'s length, as eager code moves it.
 
         def work() -> None:
             self._run_directly(ready, target, arguments, outcome)
@@ -200,6 +204,7 @@ class DecodingSource(RecordedSource):
                 box[0] = interruptibly(lambda: target.method(*arguments[0], **arguments[1]))
                 if select := target.select:
                     box[0] = interruptibly(lambda: select(box[0]))
+            self._pointers.refuse_lost_writes()
         except BaseException as error:
             outcome.raised = error
         for leaf, stored in pairs:

@@ -135,17 +135,17 @@ class EagerSource(Source):
         )
 
     def _enter(self, is_backward: bool) -> None:
+        self._pointers.start_pass()
         self._threads_in_pass.add(threading.get_ident())
-        self._patch_torch()
+        self._in_pass.enter_context(self._patched_torch())
         self._in_pass.enter_context(self._tensors.sharing_attributes())
         graded = self.store.trainable if is_backward else self._graded
         self._in_pass.enter_context(guarding_gradients(functools.partial(self._refuse_gradient, graded)))
         if is_backward:
             self._enter_backward(self._current)
 
-    def _patch_torch(self) -> None:
-        self._pointers.start_pass()
-        self._in_pass.enter_context(patched_in_both_passes(self._pointers, self._seed))
+    def _patched_torch(self) -> contextlib.AbstractContextManager[None]:
+        return patched_in_both_passes(self._pointers, self._seed)
 
     def _refuse_gradient(self, graded: set[str], tensor: Tensor, is_given: bool) -> None:
         """A leaf's own `grad` is None, whatever the store holds for its parameter."""

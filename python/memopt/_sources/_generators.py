@@ -41,7 +41,9 @@ class Seed(NamedTuple):
     def of(cls, device: torch.device) -> Self:
         if device.type != "cpu":
             torch.cuda.init()
-        default = torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
+        default = (
+            torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
+        )
         return cls(default, default.initial_seed())
 
 

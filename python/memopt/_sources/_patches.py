@@ -70,8 +70,11 @@ def patched_in_both_passes(pointers: Pointers, seed: Seed) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def tracking_data() -> Iterator[None]:
+def patched_in_direct_call(pointers: Pointers) -> Iterator[None]:
+    """Only working copies and quantized weights lack memory there, and it draws for real."""
     with LOCK, Patches() as patches:
+        patches.replace(Tensor, "tolist", pointers.tolist)
+        patches.replace(Tensor, "numpy", pointers.numpy)
         patches.put(Tensor, "data", property(tracked_data, set_tracked_data))
         yield
 

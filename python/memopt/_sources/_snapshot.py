@@ -313,7 +313,9 @@ class Snapshot:
         """Many times faster than a new snapshot, but only true if no object has been replaced."""
         are_same = same([get(name, MISSING) for get, name in self._lookups], self._found)
         doubtful = self._others if are_same else self._others + self._named
-        return self._plain.are_unchanged() and all(same(cell.read(cell.target), old) for cell, old in doubtful)
+        return self._plain.are_unchanged() and all(
+            same(cell.read(cell.target), old) for cell, old in doubtful
+        )
 
     def changes(self, since: list[list[Any]]) -> dict[int, list[Any]]:
         """The present contents of each cell that differs, by its number."""
