@@ -75,7 +75,7 @@ ir::Graph Search::solve(const Compiled &candidate) const {
   if (onDevice > Bytes{})
     refusePlacement(logical, candidate.request, onDevice);
   if (onHost > Bytes{})
-    pool.refuseHost(onHost, resident);
+    pool.refuseHost(onHost, {resident.count / 2}); // A fast plan has fewer residents than the most frugal.
   throw Failure(cause, "raise --budget or --host-budget, or free host memory");
 }
 

@@ -123,7 +123,6 @@ class DecodingSource(RecordedSource):
         super().__init__(settings)
         self._ready: Ready | None = None
         self._callers: dict[Hashable, _C.DirectCaller] = {}  # By the kinds of calls.
-        self._is_direct = False
 
     def _patched_torch(self) -> contextlib.AbstractContextManager[None]:
         return patched_in_direct_call(self._pointers) if self._is_direct else super()._patched_torch()
@@ -169,9 +168,7 @@ class DecodingSource(RecordedSource):
 
         for tensor in given.cached:
             if tensor.numel() == 1 and tensor.device != self.store.device:
-                tensor.data = tensor.to(
-                    self.store.device
-                )  # A `StaticCache`'s length, as eager code moves it.
+                tensor.data = tensor.to(self.store.device)  # As a `StaticCache` does with its length.
 
         def work() -> None:
             self._run_directly(ready, target, arguments, outcome)

@@ -58,7 +58,8 @@ class EagerSource(Source):
         self._current: Any = None  # The call whose forward or backward pass the runtime is in.
         self._raised: BaseException | None = None
         self._pointers = Pointers()
-        self._threads_in_pass: set[int] = set()  # At most one.
+        self._threads_in_pass: dict[int, bool] = {}  # At most one, with whether its call is direct.
+        self._is_direct = False
         self._in_pass = contextlib.ExitStack()
         for path, part in root.named_modules():
             has_tensors = any(True for _ in itertools.chain(part.parameters(), part.buffers()))
@@ -136,7 +137,7 @@ class EagerSource(Source):
 
     def _enter(self, is_backward: bool) -> None:
         self._pointers.start_pass()
-        self._threads_in_pass.add(threading.get_ident())
+        self._threads_in_pass[threading.get_ident()] = self._is_direct
         self._in_pass.enter_context(self._patched_torch())
         self._in_pass.enter_context(self._tensors.sharing_attributes())
         graded = self.store.trainable if is_backward else self._graded
@@ -325,15 +326,28 @@ class Link:
             source._open.pop(self, None)
 
 
-def entry_of(module: nn.Module, path: str, call: Callable[..., Any], in_pass: set[int]) -> Callable[..., Any]:
+def entry_of(
+    module: nn.Module, path: str, call: Callable[..., Any], in_pass: dict[int, bool]
+) -> Callable[..., Any]:
     """Where `nn.Module.__call__` of a submodule leads."""
-    reference = weakref.ref(module)
+    reference, is_stock = weakref.ref(module), type(module)._call_impl is nn.Module._call_impl
+    before_all, after_all = (
+        nn.modules.module._global_forward_pre_hooks,
+        nn.modules.module._global_forward_hooks,
+    )
 
     def enter(*args: Any, **kwargs: Any) -> Any:
         part: Any = reference()
-        if threading.get_ident() in in_pass:
-            return part._call_impl(*args, **kwargs)
-        return call(part, path, part._call_impl, args, kwargs)
+        if (is_direct := in_pass.get(threading.get_ident())) is None:
+            return call(part, path, part._call_impl, args, kwargs)
+        # A direct call has no time for two layers around each `forward`.
+        if (
+            is_direct
+            and is_stock
+            and not (part._forward_pre_hooks or part._forward_hooks or before_all or after_all)
+        ):
+            return part.forward(*args, **kwargs)
+        return part._call_impl(*args, **kwargs)
 
     return enter
 
