@@ -105,5 +105,33 @@ TEST_P(OwnGradients, FollowTheVariablesOfACallableThatRunsInEveryCall) {
   }
 }
 
+TEST_P(OwnGradients, ADirectCallRunsOnTheRealWeightsUntilItsInputsAreTooLarge) {
+  const at::Tensor weight = randomFloats({4}, 1, 2), expected = weight.clone();
+  const auto scaled = [&](const Inputs &inputs) -> c10::IValue { return inputs[0].toTensor().mul(weight); };
+  options.infer = true;
+  const at::Tensor example = randomFloats({2, 4}, 1, 1);
+  Model model =
+      optimize(Callable{.function = scaled, .parameters = {{"weight", weight}}, .runsInEveryCall = true},
+               {example}, options);
+  model({example});
+  DirectCaller caller(model, {example});
+
+  const at::Tensor input = randomFloats({3, 4}, 1, 3).to(model.device());
+  at::Tensor result;
+  const auto work = [&] {
+    result = scaled({input}).toTensor();
+    EXPECT_TRUE(running::endDirectCall({}, {result}));
+  };
+  const bool isPlanned = model.report().pagedBecause.empty();
+  ASSERT_EQ(caller.call(model, {input}, {}, work), isPlanned);
+  if (!isPlanned)
+    return;
+  EXPECT_FALSE(caller.call(model, {input.new_empty({1 << 20, 4})}, {}, work));
+  model({example});
+
+  EXPECT_TRUE(near(result.cpu(), input.cpu().mul(expected)));
+  EXPECT_EQ(model.report().directCalls, 1);
+}
+
 } // namespace
 } // namespace memopt::test
