@@ -34,7 +34,7 @@ class Found(NamedTuple):
 
 
 def find(*roots: object) -> Found:
-    """Ten times as fast as a `Snapshot`, but it looks only into the usual containers and attributes."""
+    """Unlike a `Snapshot`, it copies nothing, and looks only into the usual containers and attributes."""
     found, seen = Found([], [], []), set()
 
     def search(pending: list[Any], tensors: list[Tensor]) -> None:
@@ -182,9 +182,7 @@ class DecodingSource(RecordedSource):
                 self._is_direct = False
         if not has_run:
             return None
-        if outcome.changed and not self.attributes.has_seen(places := outcome.changed - self._scratch):
-            with ready.state.restored(lambda tensor: tensor):
-                self.attributes.will_change(places)
+        self._note_changed(ready.state, outcome.changed)
         if self._settings.amp == "fp16":
             widen(find(outcome.result).tensors, given)
         return outcome

@@ -243,11 +243,15 @@ class EagerSource(Source):
         """Ends a call that has changed those attributes, and has written to those of its tensors."""
         first = len(call.inputs.tensors)
         places = changed | {call.state.paths[id(call.tensors[index])] for index in written if index >= first}
-        places -= self._scratch
-        if places and not self.attributes.has_seen(places):
-            with call.state.restored(lambda tensor: tensor):
-                self.attributes.will_change(places)
+        self._note_changed(call.state, places)
         call.write(written)
+
+    def _note_changed(self, before: Snapshot, changed: set[str]) -> None:
+        """An attribute's first change is announced with the module as it was before the call."""
+        places = changed - self._scratch
+        if places and not self.attributes.has_seen(places):
+            with before.restored(lambda tensor: tensor):
+                self.attributes.will_change(places)
 
     def _call_module(self, call: Call) -> Any:
         args, kwargs = call.arguments

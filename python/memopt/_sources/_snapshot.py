@@ -194,9 +194,9 @@ class Snapshot:
             self.objects[0] = None
         self.signature = tuple(self._marks)
         self._plain = _C.Contents([cell.target for cell in self.cells if is_plain(cell)])
-        self._others = [each for each in zip(self.cells, self.contents, strict=True) if not is_plain(each[0])]
-        self._named = [each for each in self._others if is_named(each[0])]
-        self._others = [each for each in self._others if not is_named(each[0])]
+        not_plain = [each for each in zip(self.cells, self.contents, strict=True) if not is_plain(each[0])]
+        self._named = [each for each in not_plain if is_named(each[0])]
+        self._others = [each for each in not_plain if not is_named(each[0])]
         self._lookups = [cell.target.lookup() for cell, _ in self._named]
         self._found = [get(name, MISSING) for get, name in self._lookups]
 
