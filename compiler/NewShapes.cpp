@@ -1,6 +1,6 @@
 /// \file
 /// How the compiler finds a plan for a shape after the first: from a template, by fitting it into a rung of
-/// the ladder, or by adding a rung. See docs/shapes.md.
+/// the ladder, or by adding a rung. See docs/internals/solver.md.
 
 #include "compiler/Compiler.h"
 #include "compiler/Measure.h"

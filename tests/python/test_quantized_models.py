@@ -212,7 +212,7 @@ def test_no_checkpoint_is_made_of_weights_that_merging_has_replaced(name, folder
 
 
 def rewrite_checkpoint(folder, version, keeps):
-    """Keeps only the model's tensors that `keeps` accepts. docs/checkpoints.md defines the checksums."""
+    """Keeps only the model's tensors that `keeps` accepts. The checkpoint reference defines checksums."""
     manifest = json.loads((folder / "checkpoint.json").read_text())
     file = folder / manifest["model"]["file"]
     kept = {name: value for name, value in safetensors.torch.load(file.read_bytes()).items() if keeps(name)}
