@@ -75,8 +75,11 @@ fuzz: configure
 	cmake --build $(BUILD) -j $(JOBS) --target fuzz_tests
 	MEMOPT_FUZZ_ROUNDS=$(ROUNDS) MEMOPT_FUZZ_SEED=$(SEED) $(BUILD)/bin/fuzz_tests
 
-# Needs an 80 GB GPU. TARGETS="xl-8 3b-16" picks targets; BENCH_FLAGS go to compare.py.
+# Needs an 80 GB GPU. TARGETS="xl-8 lora-8" picks targets or groups; BENCH_FLAGS go to bench.py.
 bench: configure
-	cmake --build $(BUILD) -j $(JOBS) --target mem-opt
+	cmake --build $(BUILD) -j $(JOBS) --target mem-opt memopt_python
 	@scripts/install-python.sh benchmarks/suite/requirements.txt
-	$(VENV)/python benchmarks/suite/compare.py $(BUILD)/bin/mem-opt $(TARGETS) $(BENCH_FLAGS)
+	@$(VENV)/uv pip install --quiet --python $(VENV)/python --no-deps --target $(BUILD)/unsloth \
+		--requirements benchmarks/suite/unsloth-requirements.txt
+	PYTHONPATH=$(BUILD)/python:$$PYTHONPATH $(VENV)/python benchmarks/suite/bench.py $(TARGETS) \
+		--mem-opt $(BUILD)/bin/mem-opt --unsloth-dir $(BUILD)/unsloth --results $(BUILD)/results.jsonl $(BENCH_FLAGS)

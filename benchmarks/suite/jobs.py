@@ -19,6 +19,7 @@ import transformers as hf
 import weight_files
 from job_definitions import IMAGE_JOBS, LANGUAGE_JOBS
 from measuring import measure
+from processes import await_turn
 from results import Row
 from systems import SYSTEMS
 
@@ -103,9 +104,7 @@ def main() -> None:
     options = parse_arguments(sys.argv[1:])
     import_all(options)
     if options.wait:
-        print("ready", flush=True)
-        if not sys.stdin.readline():
-            os._exit(0)
+        await_turn()
     print(json.dumps(run(options)), flush=True)
     os._exit(0)  # Tearing down pinned memory takes longer than the measurement.
 

@@ -40,6 +40,10 @@ def host_gib() -> float:
     return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 2)
 
 
+def reported(report: object) -> Row:
+    return {key: getattr(report, key) for key in REPORTED}
+
+
 @contextlib.contextmanager
 def driver_readings() -> Iterator[list[float]]:
     """In GiB, of the whole GPU."""
@@ -115,8 +119,7 @@ def timed_run(options: Namespace) -> Row:
         "grad_norms": norms,
     }
     if system.is_memopt:
-        report = runner.model.report()
-        result |= {key: getattr(report, key) for key in REPORTED}
+        result |= reported(runner.model.report())
     if options.timeline:
         options.timeline.write_text(runner.model.timeline())
     if options.ir:

@@ -21,6 +21,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from processes import await_turn
 from torch import Tensor
 from workloads import WORKLOADS, WithLoss, build
 
@@ -155,13 +156,11 @@ def process_age() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME) - started / os.sysconf("SC_CLK_TCK")
 
 
-def await_turn(workload: str) -> float:
+def import_and_wait(workload: str) -> float:
     """Returns the seconds that it waited, which it does without a CUDA context."""
     WORKLOADS[workload].model_class()
     start = time.perf_counter()
-    print("ready", flush=True)
-    if not sys.stdin.readline():
-        os._exit(0)
+    await_turn()
     return time.perf_counter() - start
 
 
@@ -205,4 +204,4 @@ if __name__ == "__main__":
 
         CPUAdamBuilder().load()
     else:
-        main(sys.argv[1], sys.argv[2], await_turn(sys.argv[1]) if "--wait" in sys.argv else 0)
+        main(sys.argv[1], sys.argv[2], import_and_wait(sys.argv[1]) if "--wait" in sys.argv else 0)

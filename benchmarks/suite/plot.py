@@ -1,4 +1,4 @@
-"""Draws speed against memory, for mem-opt and its peers, from the results file of compare.py."""
+"""Draws speed against memory, for mem-opt and its peers, from the results file of bench.py."""
 
 import argparse
 import io
@@ -9,15 +9,16 @@ import matplotlib as mpl
 import results
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from targets import FIXED, WORKLOADS
+from verdicts import Outcome, outcome
 
-PANELS = {"gpt2-xl": "gpt2-xl, 8 × 1024 tokens", "llama-3b": "llama-3b, 4 × 2048 tokens"}  # noqa: RUF001
+PANELS = [WORKLOADS[name][0] for name in ("gpt2-xl", "llama-3b")]
 PEERS = {
     "resident": "eager",
     "compiled": "torch.compile",
     "checkpointed": "checkpointing",
     "zero2-offload": "ZeRO-Offload",
     "zero3-offload": "ZeRO-3 offload",
-    "fsdp2-offload": "FSDP2 offload",
 }
 # The background is transparent, and each of these stands out from both white and black.
 INK, OURS, THEIRS = "#768390", "#2f81f7", "#d2691e"
@@ -30,10 +31,11 @@ STYLE = {
 }
 
 
-def draw(axes: Axes, rows: list[results.Row]) -> None:
-    ours = sorted((row["driver_gib"], 1 / row["step_s"]) for row in rows if row["mode"] != "paged")
-    peers = [peer for row in rows for peer in row["peers"] if peer["peer"] in PEERS]
-    theirs = {PEERS[peer["peer"]]: (peer["reserved_gib"], 1 / peer["step_s"]) for peer in peers}
+def draw(axes: Axes, outcomes: list[Outcome]) -> None:
+    rows = [found.ours for found in outcomes if found.ours["mode"] != "paged"]
+    ours = sorted((row["driver_gib"], 1 / row["step_s"]) for row in rows)
+    peers = {run.system: row for found in outcomes for run in found.target.peers if (row := found.of(run))}
+    theirs = {PEERS[name]: (row["reserved_gib"], 1 / row["step_s"]) for name, row in peers.items()}
     points = [*ours, *theirs.values()]
     axes.set(xlim=(0, 85), ylim=(0, 1.15 * max((y for _, y in points), default=1)), xlabel="GPU memory (GiB)")
     axes.grid(color=INK, alpha=0.2)
@@ -57,16 +59,15 @@ def main() -> None:
     parser.add_argument("output", type=Path, help="an .svg or a .png file")
     options = parser.parse_args()
     try:
-        rows = [row for row in results.load(options.results).values() if "step_s" in row and row["clip"]]
-        if not any(row["workload"] in PANELS for row in rows):
-            sys.exit(
-                f"error: {options.results} has no result for {' or '.join(PANELS)}; run their targets first"
-            )
+        rows = results.load(options.results)
+        outcomes = [outcome(target, rows) for target in FIXED.values() if target.title in PANELS]
+        if not (outcomes := [found for found in outcomes if found.ours]):
+            sys.exit(f"error: {options.results} has no result to draw; run the group `fixed` first")
         with mpl.rc_context(STYLE):
             figure = Figure(figsize=(10, 3.8), layout="constrained")
-            for axes, (workload, title) in zip(figure.subplots(1, 2), PANELS.items(), strict=True):
+            for axes, title in zip(figure.subplots(1, 2), PANELS, strict=True):
                 axes.set(title=title, ylabel="Training steps per second")
-                draw(axes, [row for row in rows if row["workload"] == workload])
+                draw(axes, [found for found in outcomes if found.target.title == title])
             image, kind = io.BytesIO(), "png" if options.output.suffix == ".png" else "svg"
             figure.savefig(image, format=kind, transparent=True, metadata={"Date": None, "Creator": None})
         draft = options.output.with_name(f"{options.output.name}.part")

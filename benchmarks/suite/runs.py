@@ -1,107 +1,86 @@
-"""The processes of a benchmark. All that is not timed happens at once, before anything that is."""
+"""What a run is: one process that times one system. Targets that name the same run share its result."""
 
-import json
-import os
-import subprocess
-import sys
-import threading
-import time
-from collections.abc import Iterable
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field
 
-import pynvml
-
-HERE = Path(__file__).parent
-Result = dict[str, Any]
+COMMAND = "mem-opt"
+TRACE_GB = {"gpt2-medium": 2, "gpt2-xl": 7, "llama-3b": 13, "llama-7b": 27, "vit-large": 2, "bert-large": 2}
+WEIGHTS_GB = {"lora": 17, "qlora": 40, "full-14b": 30}
 
 
-def start(script: str, *arguments: str | Path) -> subprocess.Popen[str]:
-    command = [sys.executable, HERE / script, *arguments]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+@dataclass(frozen=True)
+class Input:
+    """Files that a script writes before any run is timed. `{work}` stands for the work folder."""
+
+    name: str  # of its folder, in the work folder
+    command: str
+    size_gb: int = 0
 
 
-def finish(process: subprocess.Popen[str], request: str = "") -> str:
-    output, _ = process.communicate(request)
-    if process.returncode != 0:
-        raise subprocess.CalledProcessError(process.returncode, process.args, output)
-    return output
+@dataclass(frozen=True)
+class Run:
+    program: str  # a script of the suite, or COMMAND
+    arguments: str
+    system: str
+    seconds: int = field(compare=False)  # about how long it takes after its imports, on an H200
+    inputs: tuple[Input, ...] = ()
+    fills_host: bool = False  # It takes most of 128 GiB.
+    starts_cold: bool = False  # Its time includes planning, so it has an empty cache of its own.
+
+    @property
+    def name(self) -> str:
+        """Rows are found by this, so a row that was measured with other arguments does not count."""
+        return f"{self.program} {self.arguments}".replace("{work}/", "")
+
+    @property
+    def is_memopt(self) -> bool:
+        return self.system in ("memopt", "trainer", "static", "padded")
+
+    @property
+    def limit_s(self) -> int:
+        return 2 * self.seconds + 60
 
 
-def traced(workload: str, directory: Path) -> Path:
-    if not is_traced(workload, directory):
-        finish(start("workloads.py", workload, directory))
-        os.sync()
-    return directory / workload
+DEEPSPEED = Input("deepspeed", "peers.py --build-deepspeed")
+LENGTHS = Input("lengths", "lengths.py {work}/lengths")
 
 
-def is_traced(workload: str, directory: Path) -> bool:
-    return (directory / f"{workload}.batches.pt").exists()  # written last, so the model is whole
+def traced(workload: str) -> Input:
+    return Input(workload, f"workloads.py {workload} {{work}}/{workload}", TRACE_GB[workload])
 
 
-class Peers:
-    """Times each peer once. Its process has done its imports by then, and sleeps until its turn."""
-
-    def __init__(self, wanted: Iterable[tuple[str, str]], known: Iterable[Result]) -> None:
-        self.results = {(result["workload"], result["peer"]): result for result in known}
-        self.waiting = {key: start("peers.py", *key, "--wait") for key in set(wanted) - set(self.results)}
-
-    def result(self, workload: str, peer: str) -> Result:
-        key = workload, peer
-        if key not in self.results:
-            process = self.waiting.pop(key, None) or start("peers.py", *key)
-            lines = finish(process, "go\n").splitlines()
-            self.results[key] = json.loads(next(line for line in lines if line.startswith('{"workload"')))
-        return self.results[key]
-
-    def await_imports(self) -> None:
-        for process in self.waiting.values():
-            assert process.stdout
-            while process.stdout.readline() not in ("ready\n", ""):
-                pass
-
-    def dismiss(self) -> None:
-        for process in self.waiting.values():
-            process.communicate()
+def command(
+    workload: str, budget_gib: int, seconds: int, flags: str = "--clip 1.0", infer: bool = False
+) -> Run:
+    """The mem-opt command on a traced workload."""
+    model = f"{{work}}/{workload}/{workload}"
+    words = f"{model}.pt --inputs {model}.batches.pt --budget {budget_gib}GiB --amp bf16 --steps 8"
+    words = f"run {words}" if infer else f"train {words} --lr 1e-5 --weight-decay 0.01 {flags}"
+    return Run(COMMAND, words.strip(), "memopt", seconds, (traced(workload),))
 
 
-def prepare(workloads: Iterable[str], peers: Peers, directory: Path) -> None:
-    """What fails here, as for want of memory, is tried again alone by the run that needs it."""
-    jobs = [
-        start("workloads.py", name, directory) for name in set(workloads) if not is_traced(name, directory)
-    ]
-    if any(peer.startswith("zero") for _, peer in peers.waiting):
-        jobs.append(start("peers.py", "--build-deepspeed"))
-    for job in jobs:
-        with suppress(subprocess.CalledProcessError):
-            finish(job)
-    peers.await_imports()
-    os.sync()  # writing the traces back would take memory bandwidth from a timed run
+def on_lengths(batches: str, system: str) -> Run:
+    """The mem-opt command on one of the files of lengths.py."""
+    words = f"train {{work}}/gpt2-medium/gpt2-medium.pt --inputs {{work}}/lengths/{batches}.pt --budget 4GiB"
+    words += " --steps 200 --lr 1e-5 --clip 1 --attention flash"
+    return Run(COMMAND, words, system, 25, (traced("gpt2-medium"), LENGTHS), starts_cold=True)
 
 
-def watched(*command: str) -> Result:
-    """mem-opt's result, with the most GiB that the driver saw it add, and when its first step ended."""
-    gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
-    samples, done = [pynvml.nvmlDeviceGetMemoryInfo(gpu).used], threading.Event()
+def peer(workload: str, system: str, seconds: int) -> Run:
+    return Run("peers.py", f"{workload} {system}", system, seconds, (DEEPSPEED,) * system.startswith("zero"))
 
-    def poll() -> None:
-        while not done.wait(0.02):
-            samples.append(pynvml.nvmlDeviceGetMemoryInfo(gpu).used)
 
-    threading.Thread(target=poll, daemon=True).start()
-    try:
-        started = time.perf_counter()
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-            assert process.stdout
-            output = process.stdout.read(1)
-            elapsed = time.perf_counter() - started
-            output += process.stdout.read()
-    finally:
-        done.set()
-    if process.returncode != 0:
-        raise subprocess.CalledProcessError(process.returncode, command, output)
-    result = json.loads(output)
-    # The result follows the last step, so this errs on the long side.
-    first_step = elapsed - sum(result["step_seconds"][1:])
-    return result | {"driver_gib": (max(samples) - samples[0]) / 2**30, "first_step_s": first_step}
+def loop(arguments: str, seconds: int) -> Run:
+    return Run("loop.py", arguments, "static" if "--static" in arguments else "memopt", seconds)
+
+
+def job(
+    arguments: str, seconds: int, from_files: bool = False, fills_host: bool = False, cold: bool = False
+) -> Run:
+    name, system, *flags = arguments.split()
+    inputs = [DEEPSPEED] * (system == "zero-offload")
+    if from_files:
+        folder = f"--folder {{work}}/{name}"
+        inputs.append(Input(name, f"jobs.py {name} --write {folder}", WEIGHTS_GB[name]))
+        arguments += f" {folder}"
+    system = "static" if "--static" in flags else system
+    return Run("jobs.py", arguments, system, seconds, tuple(inputs), fills_host, cold)

@@ -1,4 +1,4 @@
-"""benchmarks/suite/jobs.py, with its jobs shrunk for the CPU."""
+"""jobs.py and bench.py of benchmarks/suite, with the jobs shrunk for the CPU."""
 
 import json
 import os
@@ -16,7 +16,9 @@ SUITE = Path(__file__).resolve().parents[2] / "benchmarks" / "suite"
 DRIVER = f"""
 import json, sys
 sys.path.insert(0, {str(SUITE)!r})
-import jobs
+import jobs, targets
+for run in {{run for target in targets.TARGETS.values() for run in target.runs if run.program == "jobs.py"}}:
+    jobs.parse_arguments(run.arguments.split())
 *lines, last = (f"{{line}} --tiny --steps 3 --budget 64MiB".split() for line in sys.argv[1:])
 for words in lines:
     print(json.dumps(jobs.run(jobs.parse_arguments(words))))
@@ -36,6 +38,12 @@ RUNS = {
 }
 
 
+def run_on_cpu(command, folder):
+    paths = os.pathsep.join(map(os.path.abspath, sys.path))
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": paths}
+    return subprocess.run(command, input="\n", capture_output=True, text=True, cwd=folder, env=environment)
+
+
 def weights_in(folder):
     return {name: value for file in folder.glob("*.safetensors") for name, value in load_file(file).items()}
 
@@ -43,9 +51,7 @@ def weights_in(folder):
 def test_the_jobs_follow_eager_from_the_files_that_transformers_would_save(tmp_path):
     pytest.importorskip("bitsandbytes")
     command = [sys.executable, "-c", DRIVER, *RUNS.values()]
-    paths = os.pathsep.join(map(os.path.abspath, sys.path))
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": paths}
-    done = subprocess.run(command, input="\n", capture_output=True, text=True, cwd=tmp_path, env=environment)
+    done = run_on_cpu(command, tmp_path)
     assert done.returncode == 0, done.stderr
     lines = done.stdout.splitlines()
     assert lines.pop(-2) == "ready"
@@ -71,3 +77,12 @@ def test_the_jobs_follow_eager_from_the_files_that_transformers_would_save(tmp_p
     torch.testing.assert_close(written, weights_in(tmp_path / "new"), rtol=0, atol=0)
     assert written["model.norm.weight"].eq(1).all()
     assert written["lm_head.weight"].std().item() == pytest.approx(0.02, rel=0.05)
+
+
+def test_the_suite_runs_a_job_beside_its_peer(tmp_path):
+    done = run_on_cpu([sys.executable, SUITE / "bench.py", "experts-24", "--tiny"], tmp_path)
+    # Times on a busy CPU say nothing, so the speed-up and the prediction may miss.
+    assert "; losses within" in done.stdout, done.stdout + done.stderr
+    assert "; gradient norms within" in done.stdout
+    done = run_on_cpu([sys.executable, SUITE / "markdown_tables.py", "results.jsonl", "--tiny"], tmp_path)
+    assert "| Eager with checkpointing |" in done.stdout
