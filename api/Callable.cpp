@@ -11,18 +11,6 @@
 namespace memopt {
 namespace {
 
-std::unique_ptr<frontend::Source> sourceOf(Callable callable) {
-  std::vector<frontend::SourceTensor> tensors;
-  for (const auto &[name, tensor] : callable.parameters)
-    tensors.push_back({{name}, tensor, /*isParameter=*/true});
-  for (const auto &[name, tensor] : callable.buffers)
-    tensors.push_back({{name}, tensor, /*isParameter=*/tensor.defined() && tensor.requires_grad()});
-  return frontend::makeCallableSource(std::move(callable.function), tensors,
-                                      {std::move(callable.saveState), std::move(callable.loadState),
-                                       std::move(callable.leave), std::move(callable.enter),
-                                       callable.runsInEveryCall});
-}
-
 Model modelOf(Callable callable, const std::optional<Inputs> &example, Options options) {
   options.ownLoop |= callable.runsInEveryCall;
   return makeModel([&] { return sourceOf(std::move(callable)); }, example, options);
@@ -35,6 +23,18 @@ frontend::Interceptor &callersInterceptor() {
 }
 
 } // namespace
+
+std::unique_ptr<frontend::Source> sourceOf(Callable callable) {
+  std::vector<frontend::SourceTensor> tensors;
+  for (const auto &[name, tensor] : callable.parameters)
+    tensors.push_back({{name}, tensor, /*isParameter=*/true});
+  for (const auto &[name, tensor] : callable.buffers)
+    tensors.push_back({{name}, tensor, /*isParameter=*/tensor.defined() && tensor.requires_grad()});
+  return frontend::makeCallableSource(std::move(callable.function), tensors,
+                                      {std::move(callable.saveState), std::move(callable.loadState),
+                                       std::move(callable.leave), std::move(callable.enter),
+                                       callable.runsInEveryCall});
+}
 
 Model optimize(Callable callable, const Inputs &example, const Options &options) {
   return modelOf(std::move(callable), example, options);

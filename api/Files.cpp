@@ -3,7 +3,7 @@
 #include "frontend/files/Batches.h"
 #include "frontend/files/MappedFile.h"
 #include "frontend/files/ModuleFile.h"
-#include "memopt/memopt.h"
+#include "memopt/sweep.h"
 #include "support/Failure.h"
 
 #include <iostream>
@@ -19,17 +19,21 @@ bool isForInference(const std::string &plan) {
   }
 }
 
-} // namespace
-
-ModelFile loadModel(const std::string &path) {
+ModelFile openModel(const std::string &path, bool allowsMetaExport) {
   return guarded([&] {
-    auto [module, plan] = frontend::readModule(path);
+    auto [module, plan] = frontend::readModule(path, allowsMetaExport);
     ModelFile file = api::fromPlugin(module);
     if (file.plan.empty())
       file.plan = std::move(plan);
     return file;
   });
 }
+
+} // namespace
+
+ModelFile loadModel(const std::string &path) { return openModel(path, /*allowsMetaExport=*/false); }
+
+ModelFile loadModelToSweep(const std::string &path) { return openModel(path, /*allowsMetaExport=*/true); }
 
 bool detachFromModelFiles(int64_t mostBytes) {
   return guarded([&] { return frontend::detachMappedFiles(std::max<int64_t>(mostBytes, 0)); });

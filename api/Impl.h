@@ -13,6 +13,9 @@ public:
   using Session::Session;
 };
 
+struct Callable;
+std::unique_ptr<frontend::Source> sourceOf(Callable callable);
+
 inline Model makeModel(llvm::function_ref<std::unique_ptr<frontend::Source>()> makeSource,
                        const std::optional<Inputs> &example, const Options &options) {
   return guarded([&] { return Model(std::make_unique<Model::Impl>(makeSource(), example, options)); });

@@ -6,6 +6,7 @@
 #include "ir/text/Text.h"
 #include "profiling/PlannedMemory.h"
 #include "runtime/device/Calibration.h"
+#include "support/MachineFile.h"
 
 #include <cmath>
 
@@ -134,7 +135,7 @@ std::string describeMachine(Backend backend) {
   return guarded([&] {
     const std::unique_ptr<runtime::Device> device = compiler::openDevice(backend);
     const Bytes size = std::min(runtime::kCalibrationBytes, runtime::largestArena(*device));
-    return runtime::describe(runtime::calibrate(*device, device->allocateArena(size).get(), size));
+    return toJsonText({runtime::calibrate(*device, device->allocateArena(size).get(), size)});
   });
 }
 

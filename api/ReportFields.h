@@ -1,8 +1,8 @@
 /// \file
-/// The names under which the command's JSON and the Python package give a report's fields.
+/// The names under which the command's JSON and the Python package give the fields of a report or a sweep.
 #pragma once
 
-#include "memopt/memopt.h"
+#include "memopt/sweep.h"
 
 namespace memopt {
 
@@ -43,6 +43,31 @@ template <class Fields> void addReportFields(Fields &fields, const Report &repor
   fields["predicted_step_seconds"] = report.predictedStepSeconds;
   fields["lower_bound_seconds"] = report.lowerBoundSeconds;
   fields["bound_by"] = report.boundBy;
+}
+
+template <class Fields> void addPointFields(Fields &fields, const SweepPoint &point) {
+  fields["budget_bytes"] = point.budgetBytes;
+  fields["predicted_step_seconds"] = point.predictedStepSeconds;
+  fields["lower_bound_seconds"] = point.lowerBoundSeconds;
+  fields["bound_by"] = point.boundBy;
+}
+
+template <class Fields> void addRowFields(Fields &fields, const SweepRow &row) {
+  addPointFields(fields, row);
+  fields["device_bytes"] = row.deviceBytes;
+  fields["host_bytes"] = row.hostBytes;
+  fields["from_disk_bytes"] = row.fromDiskBytes;
+}
+
+/// All but the rows.
+template <class Fields> void addSweepFields(Fields &fields, const Sweep &sweep) {
+  fields["machine"] = sweep.machine;
+  fields["is_estimate"] = sweep.isEstimate;
+  fields["amp"] = sweep.amp;
+  fields["parameter_count"] = sweep.parameterCount;
+  fields["min_budget_bytes"] = sweep.minBudgetBytes;
+  fields["resident_bytes"] = sweep.residentBytes;
+  fields["shortage"] = sweep.shortage;
 }
 
 } // namespace memopt

@@ -3,12 +3,14 @@
 #include "compiler/Rewriter.h"
 #include "compiler/Settings.h"
 #include "compiler/StoredPlan.h"
+#include "compiler/Sweep.h"
 #include "passes/chunking/LookUpRows.h"
 #include "runtime/Tensors.h"
 #include "runtime/device/Calibration.h"
 #include "runtime/ranks/Collective.h"
 #include "runtime/state/StateValues.h"
 #include "support/Failure.h"
+#include "support/MachineFile.h"
 #include "support/Size.h"
 
 #include "runtime/executor/Executor.h"
@@ -53,7 +55,8 @@ bool addWeights(std::vector<ir::Buffer> &residents, const Variant &step, Bytes e
 
 } // namespace
 
-Compiler::Compiler(std::unique_ptr<frontend::Source> source, const Options &options, runtime::Store &store)
+Compiler::Compiler(std::unique_ptr<frontend::Source> source, const Options &options, runtime::Store &store,
+                   std::optional<GpuSpec> absentGpu)
     : model(std::move(source)), options(options), store(store), pool(store.pool),
       state(describeState(model->takeTensors(), options)) {
   if (options.quantize != Quantization::None &&
@@ -67,7 +70,7 @@ Compiler::Compiler(std::unique_ptr<frontend::Source> source, const Options &opti
   if (planningBudget.count < budget.count / 100 * 99)
     options.notice("the device has room for only " + toString(limit) + ", so that is the budget");
   if (!options.machineFile.empty())
-    machine = runtime::readMachine(options.machineFile);
+    machine = findMachine(options.machineFile).machine;
   store.resizeArena(limit);
   if (options.machineFile.empty())
     machine = runtime::calibrate(device, pool.arena(), limit);
@@ -83,6 +86,7 @@ Compiler::Compiler(std::unique_ptr<frontend::Source> source, const Options &opti
   profiler.emplace(device, machine).beforeRun = [this](const ir::Node &call) {
     progress.note("measuring " + call.op + (call.module.empty() ? "" : " in " + call.module));
   };
+  profiler->absentGpu = absentGpu;
   profiler->cutsAttention = !options.exact;
   runtime::settleAttentionOrder(device.where());
   restart(state);
@@ -377,45 +381,56 @@ void Compiler::lendScratch() {
 frontend::Captured Compiler::captureStep(const Inputs &inputs, const StepKind &kind) {
   frontend::Captured captured = capture(inputs, kind.how);
   if (store.layout().chunks.empty()) {
-    store.setLayout(
-        ir::layOutChunks(captured.graph, std::nullopt, slotCountFor(options), store.readableFromFiles()));
+    ir::ChunkLayout layout =
+        ir::layOutChunks(captured.graph, std::nullopt, slotCountFor(options), store.readableFromFiles());
     roomForPlans = std::max(kPlansPerCall * std::ssize(captured.graph.nodes) - kPlansInOverhead, Bytes{});
-    moveExcessToDisk(captured.graph);
+    if (profiler->absentGpu)
+      assumeExcessOnDisk(layout, captured.graph);
+    store.setLayout(std::move(layout));
+    if (!profiler->absentGpu)
+      moveExcessToDisk(captured.graph);
     chooseTablesAtHome(captured.graph);
   }
   return captured;
+}
+
+Bytes Compiler::arenaOnHost(Bytes needed) const {
+  return pool.device().where().is_cpu() && !profiler->absentGpu ? std::min(planningBudget, needed) : Bytes{};
 }
 
 /// Where the weights leave most of the budget free, a table is better off resident. It must also be free to
 /// be that if the host has no room for all of the state.
 void Compiler::chooseTablesAtHome(const ir::Graph &step) {
   const Bytes state = store.hostBytesBeside({}) + store.layout().gradientBytes(options.accumulate > 1);
-  const Bytes arena = pool.device().where().is_cpu() ? planningBudget : Bytes{};
+  const std::optional<Bytes> room = profiler->absentGpu ? hostRoom() : pool.hostRoom();
   if (!store.ranks() && store.layout().weightBytes() * 2 > planningBudget &&
-      state + arena + roomForPlans <= pool.hostRoom().value_or(Bytes{INT64_MAX}))
+      state + arenaOnHost(planningBudget) + roomForPlans <= room.value_or(Bytes{INT64_MAX}))
     store.readAtHome(passes::findSparselyReadTables(step));
+}
+
+Bytes Compiler::excessOnHost(const ir::Graph &step, Bytes state) {
+  const std::optional<Bytes> room = hostRoom();
+  if (!room || store.ranks())
+    return {};
+  const Bytes activations = sumOf(step.buffers, [](const ir::Buffer &buffer) {
+    return runtime::Store::holds(buffer.role) ? Bytes{} : buffer.size;
+  });
+  const Bytes forOffloads =
+      std::min(activations, Bytes{std::max<int64_t>(room->count, 0) / kRoomPerOffloads});
+  return state + arenaOnHost(state + activations) + forOffloads + roomForPlans + kRoomForConstants - *room;
 }
 
 /// It counts on nothing being resident. The solver then keeps on the device first what would come from the
 /// disk.
 void Compiler::moveExcessToDisk(const ir::Graph &step) {
-  const std::optional<Bytes> room = hostRoom();
-  if (!room || store.ranks())
-    return;
-  const Bytes activations = sumOf(step.buffers, [](const ir::Buffer &buffer) {
-    return runtime::Store::holds(buffer.role) ? Bytes{} : buffer.size;
-  });
   const Bytes state = store.hostBytesBeside({}) + store.layout().gradientBytes(options.accumulate > 1);
-  const Bytes arena =
-      pool.device().where().is_cpu() ? std::min(planningBudget, state + activations) : Bytes{};
-  const Bytes forOffloads =
-      std::min(activations, Bytes{std::max<int64_t>(room->count, 0) / kRoomPerOffloads});
-  if (const Bytes excess = state + arena + forOffloads + roomForPlans + kRoomForConstants - *room;
-      excess > Bytes{})
+  if (const Bytes excess = excessOnHost(step, state); excess > Bytes{})
     store.moveToDisk(excess, options.offloadDir, machine, /*frozenOnly=*/false);
 }
 
 std::optional<Bytes> Compiler::hostRoom() {
+  if (profiler->absentGpu)
+    return options.hostBudget ? std::optional(Bytes{*options.hostBudget} - kProcessWithCuda) : std::nullopt;
   // What went to the disk was chosen for one reading, in which its ring of blocks was not counted yet.
   if (isFirst && store.diskBytes() == Bytes{} && (options.hostBudget || planningBudget == pool.arenaLimit()))
     pool.measureHostRoom();
@@ -470,8 +485,7 @@ std::optional<Bytes> Compiler::hostBudgetFor(const ir::Graph &logical, const pas
   const std::optional<Bytes> room = hostRoom();
   if (!room)
     return std::nullopt;
-  const Bytes arena = pool.device().where().is_cpu() ? std::min(planningBudget, footprint.resident) : Bytes{};
-  return *room - store.hostBytesBeside(logical) - arena - roomForPlans;
+  return *room - store.hostBytesBeside(logical) - arenaOnHost(footprint.resident) - roomForPlans;
 }
 
 Bytes Compiler::hostShortfallOf(const ir::Graph &logical, const Compiled &plan) {

@@ -1,6 +1,7 @@
 /// \file
 /// From a model and a batch to a verified plan: capture, rewrite, chunk, solve. Throws `Failure`, or
-/// `BudgetError` where the device budget is at fault. NewShapes.cpp has the methods that use the ladder.
+/// `BudgetError` where the device budget is at fault. NewShapes.cpp has the methods that use the ladder, and
+/// Sweep.cpp those of a sweep.
 #pragma once
 
 #include "compiler/Ladder.h"
@@ -12,12 +13,18 @@
 namespace memopt::compiler {
 
 class Rewriter;
+struct BudgetSweep;
 struct Variant;
 
 class Compiler {
 public:
-  /// `options` are resolved. They and `store` must outlive the compiler. Registers the model's state.
-  Compiler(std::unique_ptr<frontend::Source> source, const Options &options, runtime::Store &store);
+  /// `options` are resolved. They and `store` must outlive the compiler. Registers the model's state. With
+  /// `absentGpu`, the store is on the CPU, and only `sweep` may be called.
+  Compiler(std::unique_ptr<frontend::Source> source, const Options &options, runtime::Store &store,
+           std::optional<GpuSpec> absentGpu = {});
+
+  /// Plans the step in up to `points` budgets, none above the pool's, and keeps no plan.
+  BudgetSweep sweep(const Inputs &inputs, const StepKind &kind, int points);
 
   /// Captures the step, and fits it into an earlier plan if one has room for it. Otherwise, or if `afresh`,
   /// the solver plans it. The first call lays out the chunks. With a `recording`, that is the captured step.
@@ -113,6 +120,11 @@ private:
   passes::Footprint footprintOfAllUses(const Inputs &inputs, const StepKind &kind, passes::Footprint own);
   /// The device must be active.
   frontend::Captured captureStep(const Inputs &inputs, const StepKind &kind);
+  /// That of the arena, if it lies in the host's memory.
+  Bytes arenaOnHost(Bytes needed) const;
+  /// By how much `state` exceeds the host's room beside that step, with nothing resident.
+  Bytes excessOnHost(const ir::Graph &step, Bytes state);
+  void assumeExcessOnDisk(ir::ChunkLayout &layout, const ir::Graph &step);
   void chooseTablesAtHome(const ir::Graph &step);
   Compiled solveMovingToDisk(Rung rung);
   passes::PlanRequest requestFor(const Compiled &compiled, const StepKind &kind);

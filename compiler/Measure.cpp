@@ -20,6 +20,11 @@ constexpr Seconds kUntimed{1e-6};
 bool measureCall(ir::Graph &graph, ir::Node &call, frontend::Profiler &profiler) {
   std::erase_if(call.operands, [](const ir::Operand &view) { return view.access == ir::Access::Workspace; });
   const bool isFused = call.op == fusion::kOperator; // It is given its results, and does not allocate them.
+  if (isFused && profiler.absentGpu) {
+    call.time = profiler.timeOnAbsentGpu(call);
+    call.syncs = false;
+    return true;
+  }
   const auto bare = [&] {
     ir::Node copy = call;
     std::erase_if(copy.operands,

@@ -60,7 +60,7 @@ Rewriter::Rewriter(frontend::Captured captured, const Context &context)
                                                 .checkInterrupt = context.options.checkInterrupt},
                                     .update = context.kind.update,
                                     .verifiesEachPass = runtime::isUnderStress(),
-                                    .onGpu = context.profiler.where().is_cuda(),
+                                    .onGpu = context.profiler.where().is_cuda() || context.profiler.absentGpu,
                                     .layout = &context.store.layout(),
                                     .measure = [this](ir::Graph &graph) { return measure(graph); }},
       whole{std::move(captured.graph)} {

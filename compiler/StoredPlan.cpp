@@ -5,8 +5,8 @@
 #include "runtime/optimizer/UpdateRule.h"
 #include "support/Failure.h"
 
-#include "runtime/device/Calibration.h"
 #include "support/DiskCache.h"
+#include "support/MachineFile.h"
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
 #include <llvm/Support/xxhash.h>
@@ -116,7 +116,7 @@ std::string keyOfSearch(const ir::Graph &logical, const passes::PlanRequest &req
   Json key{kSolverVersion,
            fingerprint(logical),
            request.budget.count,
-           runtime::describe(request.machine),
+           toJsonText({request.machine}),
            request.overlap,
            request.recomputation,
            request.accumulate,

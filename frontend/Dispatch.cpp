@@ -12,8 +12,10 @@
 #include <ATen/ops/_slow_conv2d_backward.h>
 #include <ATen/ops/convolution_backward.h>
 #include <ATen/ops/ctc_loss.h>
+#include <ATen/ops/dropout.h>
 #include <ATen/ops/masked_scatter_backward.h>
 #include <ATen/ops/max_pool1d_with_indices.h>
+#include <ATen/ops/native_dropout.h>
 #include <ATen/ops/one_hot.h>
 #include <torch/library.h>
 
@@ -60,6 +62,27 @@ at::Tensor attention(const at::Tensor &query, const at::Tensor &key, const at::T
   Attention call{query, key, value, mask, dropout, causal, scale, grouped};
   auto *recorder = dynamic_cast<Recorder *>(&interceptor());
   return recorder ? recordAttention(*recorder, std::move(call)) : call.run();
+}
+
+bool imitatesGpu() {
+  const auto *recorder = dynamic_cast<Recorder *>(Interceptor::current());
+  return recorder && recorder->imitatesGpu();
+}
+
+/// A GPU has one kernel for it, and keeps a byte for each element. The CPU has three, and keeps a number.
+at::Tensor dropoutAsOnDevice(const at::Tensor &input, double share, bool train) {
+  const c10::impl::ExcludeDispatchKeyGuard below(kRewriteKey);
+  if (train && share > 0 && share < 1 && input.numel() > 0 && imitatesGpu())
+    return std::get<0>(at::native_dropout(input, share, train));
+  return at::dropout(input, share, train);
+}
+
+/// Only the CPU's autocast knows these operators, and it refuses bf16 tensors under fp16.
+void joinAsOnDevice(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
+  const c10::DispatchKeySet rewrites(kRewriteKey);
+  const c10::impl::ExcludeDispatchKeyGuard below(imitatesGpu() ? rewrites.add(c10::DispatchKey::AutocastCPU)
+                                                               : rewrites);
+  op.callBoxed(stack);
 }
 
 /// The arguments of a boxed call, by name.
@@ -220,7 +243,8 @@ leanConvolutionBackward(const at::Tensor &gradient, const at::Tensor &input, con
   const c10::impl::ExcludeDispatchKeyGuard below(kRewriteKey);
   const bool plain = weight.dim() == 4 && !transposed && groups == 1 && stride.size() == 2 &&
                      padding.size() == 2 && c10::multiply_integers(dilation) == 1;
-  if (plain && weight.is_cpu() && !interceptor().exact && weight.numel() > input.numel() + gradient.numel()) {
+  if (plain && weight.is_cpu() && !imitatesGpu() && !interceptor().exact &&
+      weight.numel() > input.numel() + gradient.numel()) {
     // It needs both in one memory format, and the input is the smaller to copy.
     const at::Tensor alike = input.to(input.options(), false, /*copy=*/false, weight.suggest_memory_format());
     return at::_slow_conv2d_backward(gradient, alike, weight, weight.sizes().slice(2), stride, padding,
@@ -247,9 +271,12 @@ void registerRewrites() {
   for (const char *name : {"tensor_split.tensor_indices_or_sections", "_pack_padded_sequence",
                            "_pack_padded_sequence_backward", "_pad_packed_sequence"})
     aten.impl(name, torch::CppFunction::makeFromBoxedFunction<&callWithLengthsOnHost>());
+  for (const char *name : {"cat", "stack", "index_copy"})
+    aten.impl(name, torch::CppFunction::makeFromBoxedFunction<&joinAsOnDevice>());
   for (const char *name : {"detach", "view.dtype"})
     aten.impl(name, torch::CppFunction::makeFromBoxedFunction<&trackView>());
   aten.impl("scaled_dot_product_attention", TORCH_FN(attention))
+      .impl("dropout", TORCH_FN(dropoutAsOnDevice))
       .impl("ctc_loss.Tensor", TORCH_FN(ctcLoss))
       .impl("max_pool1d", TORCH_FN(maxPool1d))
       .impl("masked_scatter_backward", TORCH_FN(maskedScatterBackward))

@@ -2,6 +2,7 @@
 
 #include "runtime/optimizer/UpdateRule.h"
 #include "support/AtomicFile.h"
+#include "support/Cards.h"
 #include "tools/Commands.h"
 
 #include <CLI/CLI.hpp>
@@ -144,7 +145,8 @@ void addPlanFlags(CLI::App &app, Arguments &a) {
   app.add_flag("--deterministic", a.deterministic, "Use only PyTorch's deterministic algorithms");
   app.add_flag("--cudnn-benchmark", a.cudnnBenchmark, "Let cuDNN time its convolution algorithms");
   app.add_flag("--no-cuda-graphs", a.noCudaGraphs, "Launch each kernel by itself");
-  addFile(app, "--machine", a.machine, "Plan with the rates that `mem-opt machine` wrote");
+  addFile(app, "--machine", a.machine, "Plan with the rates that `mem-opt machine` wrote, or a card's")
+      ->type_name("FILE|CARD");
   addFile(app, "--timeline", a.timeline, "Write a step's timeline, for ui.perfetto.dev");
   addFile(app, "--report", a.report, "Write an HTML page that explains the plan");
   addJson(app, a);
@@ -289,7 +291,7 @@ void addCommands(CLI::App &app, Arguments &a) {
   addFile(optimize, "--emit-ir", a.emitIr, "Write the plan as .mir text");
   addFile(optimize, "--emit-logical-ir", a.emitLogicalIr, "Write the graph that the solver starts from");
   optimize.add_flag("--infer", a.infer, "Plan the forward pass alone, for `run`");
-  optimize.add_flag("--sweep", a.sweep, "Predict the step time across budgets");
+  optimize.add_flag("--sweep", a.sweep, "Predict the step time across budgets, here or on --machine CARD");
   addTrainingFlags(optimize, a);
   addShardingFlags(optimize, a, "Plan for one of this many ranks, without starting them");
 
@@ -311,6 +313,8 @@ void addCommands(CLI::App &app, Arguments &a) {
   addJson(pack, a);
 
   CLI::App &machine = addCommand(app, a, Command::Machine, "machine", "Print this machine's measured rates");
+  addFile(machine, "CARD", a.machine, "Print a card's estimated rates instead")->type_name("");
+  machine.footer("The cards are " + llvm::join(cardNames(), ", ") + ".");
   addDevice(machine, a);
   addFile(machine, "-o,--output", a.output, "Write them here, for --machine");
 }
@@ -391,7 +395,8 @@ void refuseSharedDestinations(const Arguments &arguments) {
   };
 
   reads("--inputs", arguments.inputs);
-  reads("--machine", arguments.machine);
+  if (arguments.command != Command::Machine)
+    reads("--machine", arguments.machine);
   reads("--weights", arguments.weights);
   std::error_code noFolder;
   for (const auto &entry : std::filesystem::directory_iterator(arguments.weights, noFolder))

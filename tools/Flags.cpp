@@ -2,6 +2,8 @@
 
 #include "memopt/ranks.h"
 #include "runtime/optimizer/UpdateRule.h"
+#include "support/AtomicFile.h"
+#include "support/MachineFile.h"
 #include "tools/Commands.h"
 #include "tools/Console.h"
 #include "tools/Launcher.h"
@@ -21,10 +23,11 @@ void choose(Value &setting, const std::string &word, const std::map<std::string,
     setting = meanings.at(word);
 }
 
-void setBudget(std::optional<int64_t> &budget, const std::optional<Size> &size, Backend device) {
+void setBudget(std::optional<int64_t> &budget, const std::optional<Size> &size,
+               llvm::function_ref<Bytes()> whole) {
   if (!size)
     return;
-  std::optional<Bytes> bytes = resolve(*size, [&] { return Bytes{totalMemory(device)}; });
+  std::optional<Bytes> bytes = resolve(*size, whole);
   budget = bytes ? std::optional(bytes->count) : std::nullopt;
 }
 
@@ -120,12 +123,22 @@ void chooseDevice(Backend &device, const Arguments &arguments) {
   choose(device, arguments.device, {{"auto", Backend::Auto}, {"cuda", Backend::Cuda}, {"cpu", Backend::Cpu}});
 }
 
+std::optional<GpuSpec> absentGpuOf(const Arguments &arguments) {
+  // A pipe can be read only once, and that is for the plan.
+  if (arguments.command != Command::Optimize || arguments.machine.empty() || arguments.machine == "-" ||
+      isStream(arguments.machine))
+    return std::nullopt;
+  return findMachine(arguments.machine).gpu;
+}
+
 Options withFlags(Options options, const Arguments &arguments) {
   setBackendFlags(arguments);
   chooseDevice(options.device, arguments);
   applyShardingFlags(options, arguments); // Picks the GPU that a percentage refers to.
-  setBudget(options.budget, arguments.budget, options.device);
-  setBudget(options.hostBudget, arguments.hostBudget, Backend::Cpu);
+  const std::optional<GpuSpec> gpu = absentGpuOf(arguments);
+  setBudget(options.budget, arguments.budget,
+            [&] { return gpu ? gpu->memory : Bytes{totalMemory(options.device)}; });
+  setBudget(options.hostBudget, arguments.hostBudget, [] { return Bytes{totalMemory(Backend::Cpu)}; });
   choose(options.amp, arguments.amp,
          {{"auto", Amp::Auto}, {"off", Amp::Off}, {"bf16", Amp::Bf16}, {"fp16", Amp::Fp16}});
   choose(options.solver, arguments.solver, {{"async", Solver::Async}, {"sync", Solver::Sync}});

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "memopt/memopt.h"
+#include "support/GpuSpec.h"
 #include "tools/Arguments.h"
 
 namespace memopt::tool {
@@ -18,5 +19,8 @@ std::string flagsToSave(const Arguments &arguments, const Options &options);
 
 /// Fills in the flags that `given` lacks from the checkpoint that `--resume` names, if there is one.
 Arguments withSavedFlags(const Arguments &given);
+
+/// The GPU that `optimize` is to estimate for, if `--machine` names a card or a file that describes one.
+std::optional<GpuSpec> absentGpuOf(const Arguments &arguments);
 
 } // namespace memopt::tool

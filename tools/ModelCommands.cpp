@@ -88,14 +88,16 @@ struct Job {
 };
 
 Job loadJob(const Arguments &arguments) {
-  ModelFile file = loadModel(arguments.file);
+  const bool predicts = arguments.sweep || absentGpuOf(arguments);
+  const bool needsData = !predicts || !arguments.output.empty() || !arguments.weights.empty();
+  ModelFile file = needsData ? loadModel(arguments.file) : loadModelToSweep(arguments.file);
   if (!arguments.weights.empty())
     if (const std::vector<std::string> left = assignWeights(file.module, mapWeights(arguments.weights));
         !left.empty())
       printLine(c10::str("note: ", arguments.weights, " has no value for ", left.size(),
                          " of the model's parameters, such as ", left.front()));
   bool planned = !file.plan.empty();
-  if (!planned && !arguments.budget && !arguments.sweep && arguments.command != Command::Trace)
+  if (!planned && !arguments.budget && !predicts && arguments.command != Command::Trace)
     throw UsageError("--budget is required, since " + arguments.file + " has no plan",
                      "give a size such as --budget 8GiB, or --budget auto for nearly all free memory");
   Options options = withFlags(planned ? storedOptions(file.plan) : Options{}, arguments);
@@ -234,10 +236,7 @@ Json run(const Arguments &arguments) {
 Json sweep(const Model &model) {
   Json points = Json::array();
   for (const SweepPoint &point : model.sweep())
-    points.push_back({{"budget_bytes", point.budgetBytes},
-                      {"predicted_step_seconds", point.predictedStepSeconds},
-                      {"lower_bound_seconds", point.lowerBoundSeconds},
-                      {"bound_by", point.boundBy}});
+    addPointFields(points.emplace_back(), point);
   return {{"sweep", points}};
 }
 
@@ -259,6 +258,23 @@ Json optimizeOnly(const Arguments &arguments) {
       module.setattr("training", true);
     saveModel(job.module, arguments.output, stored);
   }
+  return result;
+}
+
+/// `optimize` for a GPU that is only described.
+Json estimate(const Arguments &arguments) {
+  const Job job = loadJob(arguments);
+  if (job.options.infer)
+    switchToEval(job.module);
+  const Sweep found = memopt::sweep(job.module, job.example, job.options, arguments.sweep ? kSweepPoints : 1);
+  if (!found.fits())
+    throw DoesNotFit("by an estimate for " + found.machine + ", " + found.shortage,
+                     Bytes{found.minBudgetBytes});
+  printLine(found.table());
+  Json result;
+  addSweepFields(result, found);
+  for (const SweepRow &row : found.rows)
+    addRowFields(result["sweep"].emplace_back(), row);
   return result;
 }
 
@@ -296,7 +312,7 @@ Json demo(const Arguments &arguments) {
 Json writeMachine(const Arguments &arguments) {
   Backend device = Backend::Auto;
   chooseDevice(device, arguments);
-  std::string text = describeMachine(device);
+  std::string text = arguments.machine.empty() ? describeMachine(device) : describeMachine(arguments.machine);
   if (!text.ends_with('\n'))
     text += '\n';
   if (arguments.output.empty())
@@ -326,6 +342,12 @@ Json runModelCommand(const Arguments &arguments) try {
   if (arguments.command == Command::Optimize && arguments.worldSize && !arguments.output.empty())
     throw UsageError("a plan for several ranks is not stored, because they make theirs together",
                      "leave out -o or --world-size");
+  if (absentGpuOf(arguments)) {
+    if (!written.empty())
+      throw UsageError("an estimate for " + arguments.machine + " has no plan to write to " + written.front(),
+                       "leave that file out, or plan on the GPU itself, without --machine");
+    return estimate(arguments);
+  }
   for (const std::string &path : written)
     checkWritable(path);
   if (arguments.command == Command::Machine)

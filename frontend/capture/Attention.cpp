@@ -7,6 +7,7 @@
 #include <ATen/SDPBackend.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/_fused_sdp_choice.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
@@ -133,6 +134,14 @@ std::optional<at::Tensor> beforeRepeat(Recorder &recorder, const at::Tensor &hea
   return original.squeeze(2);
 }
 
+/// The mask as a fused kernel takes it: additive, and in the type that the queries have after autocast.
+at::Tensor additiveMask(const at::Tensor &mask, const at::Tensor &query) {
+  const at::TensorOptions type = mask.options().dtype(typeAfterAutocast(query));
+  return mask.scalar_type() == c10::kBool
+             ? at::where(mask, at::scalar_tensor(0, type), at::scalar_tensor(-INFINITY, type))
+             : mask.to(typeAfterAutocast(mask));
+}
+
 /// LibTorch pads the rows of the efficient kernel's mask only if their length is no multiple of 8. Padding
 /// them always gives every length the same calls, and so one plan.
 Attention withAlignedMask(const Attention &attention) {
@@ -145,14 +154,38 @@ Attention withAlignedMask(const Attention &attention) {
   for (int64_t dim = 0; dim + 1 < mask.dim(); ++dim)
     if (mask.stride(dim) == 0 && mask.size(dim) > 1)
       mask = mask.narrow(dim, 0, 1);
-  const at::TensorOptions type = mask.options().dtype(typeAfterAutocast(attention.query));
-  mask = mask.scalar_type() == c10::kBool
-             ? at::where(mask, at::scalar_tensor(0, type), at::scalar_tensor(-INFINITY, type))
-             : mask.to(typeAfterAutocast(mask));
+  mask = additiveMask(mask, attention.query);
   const int64_t length = mask.size(-1);
   Attention aligned = attention;
   aligned.mask = at::constant_pad_nd(mask, {0, 8 - length % 8}).narrow(-1, 0, length);
   return kernelFor(aligned) == kEfficient ? aligned : attention;
+}
+
+/// Whether a GPU has a fused kernel for it. Unlike the CPU's, those take dropout and values of another width.
+bool isFusedOnAbsentGpu(const Recorder &recorder, const Attention &attention) {
+  const at::Context &context = at::globalContext();
+  const at::Tensor &query = attention.query, &key = attention.key, &value = attention.value;
+  return recorder.imitatesGpu() &&
+         (context.userEnabledFlashSDP() || context.userEnabledMemEfficientSDP() ||
+          context.userEnabledCuDNNSDP()) &&
+         query.dim() == 4 && key.dim() == 4 && value.dim() == 4 && query.numel() > 0 && key.numel() > 0 &&
+         query.size(0) == key.size(0) && query.size(3) == key.size(3) && key.size(2) == value.size(2) &&
+         (attention.grouped ? query.size(1) % key.size(1) == 0 : query.size(1) == key.size(1)) &&
+         query.scalar_type() != c10::kDouble && !(attention.mask && attention.mask->requires_grad());
+}
+
+/// The CPU's fused operator stands for the GPU's. Its kernel would refuse some of these calls, but never
+/// runs.
+at::Tensor recordAsFused(const Attention &attention) {
+  const auto cast = [](const at::Tensor &heads) { return heads.to(typeAfterAutocast(heads)); };
+  std::optional<at::Tensor> mask;
+  if (attention.mask)
+    mask = additiveMask(*attention.mask, attention.query);
+  while (mask && mask->dim() < 4)
+    mask = mask->unsqueeze(0);
+  const at::Tensor query = cast(attention.query), key = cast(attention.key), value = cast(attention.value);
+  return std::get<0>(at::_scaled_dot_product_flash_attention_for_cpu(
+      query, key, value, attention.dropout, attention.causal, mask, attention.scale));
 }
 
 Attention withLessWork(Recorder &recorder, Attention attention) {
@@ -216,7 +249,9 @@ at::Tensor recordAttention(Recorder &recorder, Attention attention) {
   const auto restore = llvm::make_scope_exit(
       [was = at::globalContext().userEnabledCuDNNSDP()] { at::globalContext().setSDPUseCuDNN(was); });
   avoidBuildingKernels(recorder, attention);
-  return withAlignedMask(withLessWork(recorder, std::move(attention))).run();
+  attention = withLessWork(recorder, std::move(attention));
+  return isFusedOnAbsentGpu(recorder, attention) ? recordAsFused(attention)
+                                                 : withAlignedMask(attention).run();
 }
 
 } // namespace memopt::frontend

@@ -48,6 +48,11 @@ Bytes boundOnTensors(const ir::Node &call) {
 }
 
 std::optional<Profile> profileOnMeta(const ir::Node &call) {
+  return profileOnMeta(call, [&](runtime::Stack &stack) { runtime::Operator(call.op).call(stack, call); });
+}
+
+std::optional<Profile> profileOnMeta(const ir::Node &call,
+                                     llvm::function_ref<void(runtime::Stack &)> kernel) {
   std::vector<at::Tensor> operands;
   for (const ir::Operand &view : call.operands) {
     const int64_t count = runtime::extent(view).count / ir::elementSize(view.dtype);
@@ -59,13 +64,17 @@ std::optional<Profile> profileOnMeta(const ir::Node &call) {
   const runtime::Operator op(call.op);
   runtime::Stack stack = op.bind(call, c10::kMeta, [&](size_t index) { return operands[index]; });
   try {
-    op.call(stack, call);
+    kernel(stack);
   } catch (const std::exception &) { // The real kernel then says what is wrong, if anything is.
     return std::nullopt;
   }
   Profile profile{.hasRun = false};
   for (const at::Tensor &tensor : runtime::tensorsIn(stack)) {
-    if (!tensor.defined() || !tensor.is_meta())
+    if (!tensor.defined()) {
+      profile.results.emplace_back();
+      continue;
+    }
+    if (!tensor.is_meta())
       return std::nullopt;
     ProfiledResult result{ProfiledResult::Kind::Fresh, runtime::viewOf(tensor)};
     const auto source =

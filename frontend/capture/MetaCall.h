@@ -13,4 +13,7 @@ Bytes boundOnTensors(const ir::Node &call);
 /// view.
 std::optional<Profile> profileOnMeta(const ir::Node &call);
 
+/// The same with `kernel`, which turns meta tensors on the stack into results, in place of LibTorch's.
+std::optional<Profile> profileOnMeta(const ir::Node &call, llvm::function_ref<void(runtime::Stack &)> kernel);
+
 } // namespace memopt::frontend

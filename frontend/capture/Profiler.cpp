@@ -1,7 +1,9 @@
 #include "frontend/capture/Profiler.h"
 
+#include "frontend/capture/GpuCosts.h"
 #include "frontend/capture/KernelTime.h"
 #include "frontend/capture/MetaCall.h"
+#include "frontend/capture/ResultShapes.h"
 #include "frontend/capture/ShortAttention.h"
 #include "frontend/capture/ValueDependence.h"
 #include "ir/Editing.h"
@@ -324,8 +326,8 @@ const Profile &Profiler::profileAt(const ir::Graph &graph, const ir::Node &call,
   auto found = profiles.find(signature);
   if (found == profiles.end() || found->second.isGuess || found->second.timing < timing ||
       (!found->second.profile.hasRun && found->second.largestUsable != largestUsable)) {
-    found =
-        profiles.insert_or_assign(signature, Known{run(graph, call, signature), timing, largestUsable}).first;
+    Profile made = absentGpu ? estimate(graph, call, signature) : run(graph, call, signature);
+    found = profiles.insert_or_assign(signature, Known{std::move(made), timing, largestUsable}).first;
     if (place)
       guesser.learn(call, *place, found->second.profile);
   }
@@ -462,6 +464,26 @@ Profile Profiler::run(const ir::Graph &graph, const ir::Node &call, const std::s
   }
   profile.workspace += workspaceMargin(call);
   return profile;
+}
+
+/// A call whose results nothing predicts runs once on the CPU, only to show them.
+Profile Profiler::estimate(const ir::Graph &graph, const ir::Node &call, const std::string &signature) {
+  std::optional<Profile> profile = predictResults(call);
+  if (!profile) {
+    const llvm::SaveAndRestore<Timing> untimed(timing, Timing::None);
+    profile = run(graph, call, signature);
+  }
+  ir::Node whole = call;
+  for (const ProfiledResult &result : profile->results)
+    if (result.kind == ProfiledResult::Kind::Fresh)
+      whole.operands.emplace_back(result.view).access = ir::Access::Define;
+  profile->workspace = workspaceOnGpu(call);
+  profile->time = timeOnAbsentGpu(whole);
+  return std::move(*profile);
+}
+
+Seconds Profiler::timeOnAbsentGpu(const ir::Node &call) const {
+  return machine.kernelLatency + timeOnGpu(call, absentGpu.value());
 }
 
 Seconds Profiler::estimateTime(const ir::Node &call, const Profile &profile) const {

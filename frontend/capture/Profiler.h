@@ -6,6 +6,7 @@
 #include "frontend/capture/ProfileGuesser.h"
 #include "runtime/BackendFlags.h"
 #include "runtime/device/Device.h"
+#include "support/GpuSpec.h"
 #include "support/Machine.h"
 
 #include <unordered_map>
@@ -55,6 +56,13 @@ public:
   Bytes largestUsable{INT64_MAX};
   bool cutsAttention = false; ///< Then a call of it that has too little room runs only on fewer tokens.
 
+  /// If set, the step is captured on the CPU as this GPU would run it, and each profile is an estimate. Such
+  /// a step can be planned, but must not run.
+  std::optional<GpuSpec> absentGpu;
+
+  /// The time on `absentGpu` of a call that has its results among its operands.
+  Seconds timeOnAbsentGpu(const ir::Node &call) const;
+
   std::function<void(const ir::Node &)> beforeRun = [](const ir::Node &) {};
 
   AttentionShapes attentionShapes;
@@ -68,6 +76,7 @@ private:
                            std::optional<size_t> place);
   std::optional<Profile> predictOversized(const ir::Node &call) const;
   Profile run(const ir::Graph &graph, const ir::Node &call, const std::string &signature);
+  Profile estimate(const ir::Graph &graph, const ir::Node &call, const std::string &signature);
   Seconds estimateTime(const ir::Node &call, const Profile &profile) const;
   Seconds measureTime(const ir::Node &call, const std::string &signature, llvm::function_ref<void()> runOnce,
                       Seconds coldTime) const;

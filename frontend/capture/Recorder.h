@@ -74,6 +74,9 @@ public:
 
   AttentionShapes &attentionShapes() const { return profiler.attentionShapes; }
 
+  /// Whether the stand-ins are on the CPU only for want of the GPU that the step is planned for.
+  bool imitatesGpu() const { return profiler.absentGpu.has_value(); }
+
   /// Each recorded call has the flags that differ from these.
   const runtime::BackendFlags flags = runtime::BackendFlags::current();
   std::optional<InputValues> inputs;                    ///< Set if the graph is for this call alone.

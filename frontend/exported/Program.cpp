@@ -2,9 +2,11 @@
 
 #include "frontend/exported/InputChecks.h"
 #include "frontend/exported/Signature.h"
+#include "frontend/files/WeightFiles.h"
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
 
 namespace memopt::frontend::exported {
 namespace {
@@ -42,7 +44,8 @@ std::string findProgram(Archive &archive) {
 /// The archive's weights and constants. Those in one record share a storage, so ties stay.
 class Payloads {
 public:
-  Payloads(Archive &archive, const std::string &program) : archive(archive) {
+  Payloads(Archive &archive, const std::string &program, bool allowsMeta)
+      : archive(archive), allowsMeta(allowsMeta) {
     if (archive.has("data/weights/" + program + ".pt"))
       throw Refusal("has pickled weights, as PyTorch 2.8 wrote them", kExportAgain);
     for (const std::string kind : {"weights", "constants"})
@@ -72,7 +75,11 @@ private:
     const int64_t offset = countOf(meta.at("storage_offset"));
     const c10::ScalarType type = scalarTypeOf(meta.at("dtype"));
     const size_t needed = at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(type), offset);
-    if (needed > 0 && archive.size(record) == 0)
+    const bool lacksData = needed > 0 && archive.size(record) == 0;
+    if (lacksData && allowsMeta)
+      return placeholderFor(at::empty_strided(sizes, strides, at::TensorOptions(c10::kMeta).dtype(type)))
+          .set_requires_grad(meta.at("requires_grad").get<bool>());
+    if (lacksData)
       throw Refusal("has no data for " + shown(name) + ": it was exported from meta or fake tensors",
                     "load the model's weights before exporting it");
     if (needed > archive.size(record))
@@ -92,6 +99,7 @@ private:
   }
 
   Archive &archive;
+  bool allowsMeta;
   std::map<std::string, Json> configs;
   std::map<std::string, c10::Storage> storages;
   std::map<std::string, at::Tensor> tensors;
@@ -99,9 +107,9 @@ private:
 
 class ProgramReader {
 public:
-  ProgramReader(Archive &archive, const std::string &name, const Json &program)
+  ProgramReader(Archive &archive, const std::string &name, const Json &program, bool allowsMeta)
       : archive(archive), programName(name), program(program), module(program.at("graph_module")),
-        specs(module.at("signature")), payloads(archive, name), importer(*graph, modules) {}
+        specs(module.at("signature")), payloads(archive, name, allowsMeta), importer(*graph, modules) {}
 
   jit::Module run() && {
     graph->addInput("self")->setType(modules.root().type());
@@ -197,7 +205,7 @@ private:
 
 } // namespace
 
-torch::jit::Module readProgram(Archive &archive, const std::string &path) try {
+torch::jit::Module readProgram(Archive &archive, const std::string &path, bool allowsMeta) try {
   const std::string name = findProgram(archive);
   const Json program = readJson(archive, "models/" + name + ".json");
   // A new minor version only adds members, and one that is not known is refused where it is met.
@@ -205,7 +213,7 @@ torch::jit::Module readProgram(Archive &archive, const std::string &path) try {
     throw Refusal(c10::str("has ", major > kSchemaMajor ? "a newer" : "an older", " export schema, version ",
                            major, ", and mem-opt reads version ", kSchemaMajor),
                   kExportAgain);
-  return ProgramReader(archive, name, program).run();
+  return ProgramReader(archive, name, program, allowsMeta).run();
 } catch (const Refusal &refusal) {
   throw Failure(path + " " + refusal.what());
 } catch (const std::exception &error) {

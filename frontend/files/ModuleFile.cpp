@@ -47,7 +47,7 @@ torch::jit::Module importModule(Archive &archive) {
 
 } // namespace
 
-ModuleFile readModule(const std::string &path) try {
+ModuleFile readModule(const std::string &path, bool allowsMetaExport) try {
   Archive archive(path, kHowToMakeModule);
   const Archive::Kind kind = archive.kind();
   if (kind == Archive::Kind::PickledModule)
@@ -56,7 +56,7 @@ ModuleFile readModule(const std::string &path) try {
   if (kind == Archive::Kind::Pickle)
     throw Failure(path + " holds a state_dict or other tensors, not a TorchScript module", kHowToMakeModule);
   if (kind == Archive::Kind::Exported)
-    return {exported::readProgram(archive, path)};
+    return {exported::readProgram(archive, path, allowsMetaExport)};
   const std::string planRecord = "extra/" + kPlanFile;
   return {importModule(archive), archive.has(planRecord) ? archive.text(planRecord) : ""};
 } catch (const Failure &) {

@@ -10,6 +10,7 @@
 #include "python/binding/Contents.h"
 #include "python/binding/Exports.h"
 #include "python/binding/Shortcuts.h"
+#include "support/MachineFile.h"
 #include "support/Size.h"
 
 #include <torch/csrc/Exceptions.h>
@@ -196,18 +197,22 @@ template <class Enum> Enum choice(const py::dict &given, const char *name, std::
   return static_cast<Enum>(found - words.begin());
 }
 
-std::optional<int64_t> sizeIn(const py::dict &given, const char *name, Backend memory) {
+/// A percentage is of `whole`, or else of all that `memory` has.
+std::optional<int64_t> sizeIn(const py::dict &given, const char *name, Backend memory,
+                              std::optional<int64_t> whole = {}) {
   llvm::Expected<Size> size = parseSize(py::str(given[name]).cast<std::string>());
   if (!size)
     throw py::value_error(name + (" " + llvm::toString(size.takeError())));
-  const std::optional<Bytes> bytes = resolve(*size, [memory] { return Bytes{totalMemory(memory)}; });
+  const std::optional<Bytes> bytes =
+      resolve(*size, [&] { return Bytes{whole ? *whole : totalMemory(memory)}; });
   return bytes ? std::optional(bytes->count) : std::nullopt;
 }
 
 Options makeOptions(const py::kwargs &given) {
   const auto device = choice<Backend>(given, "device", {"auto", "cuda", "cpu"});
   const auto share = [&](const char *name) { return given[name].cast<std::optional<double>>(); };
-  Options options{.budget = sizeIn(given, "budget", device),
+  Options options{.budget =
+                      sizeIn(given, "budget", device, given["gpu_memory"].cast<std::optional<int64_t>>()),
                   .device = device,
                   .amp = choice<Amp>(given, "amp", {"auto", "off", "bf16", "fp16"}),
                   .solver = choice<Solver>(given, "solver", {"async", "sync"}),
@@ -250,6 +255,14 @@ template <class Work> auto unlocked(Work work) {
 /// Ending a model waits for its threads.
 std::shared_ptr<Model> share(Model model) {
   return {new Model(std::move(model)), [](Model *ended) { unlocked([ended] { delete ended; }); }};
+}
+
+/// Empty unless `machine` names a card, or a file that describes a GPU.
+std::optional<int64_t> gpuMemoryOf(const std::string &machine) try {
+  const std::optional<GpuSpec> gpu = findMachine(machine).gpu;
+  return gpu ? std::optional(gpu->memory.count) : std::nullopt;
+} catch (const std::runtime_error &failure) {
+  throw Error(failure.what());
 }
 
 void translateErrors() {
@@ -309,6 +322,7 @@ void bindSources(py::module_ &module) {
       .def("refuse_plan", &running::refusePlan)
       .def("set_python_dispatch",
            [](const at::Tensor &tensor, bool on) { tensor.unsafeGetTensorImpl()->set_python_dispatch(on); })
+      .def("gpu_memory_of", &gpuMemoryOf)
       .def("placeholder", &placeholder)
       .def("map_weights", &mapWeights);
   py::class_<Contents>(module, "Contents")
@@ -331,6 +345,21 @@ template <class Source> void bindEntries(py::module_ &module) {
                              : optimize(source, std::nullopt, options));
       },
       Unlocked());
+  module.def("sweep", [](const Source &source, const Batch &example, Options options,
+                         const std::string &machine, int accumulate, int points) {
+    options.machineFile = machine;
+    options.accumulate = accumulate;
+    const Sweep found = unlocked([&] { return sweep(source, example.inputs, options, points); });
+    py::dict fields("table"_a = found.table());
+    addSweepFields(fields, found);
+    py::list rows;
+    for (const SweepRow &row : found.rows) {
+      py::dict each;
+      addRowFields(each, row);
+      rows.append(each);
+    }
+    return py::make_tuple(fields, rows);
+  });
   module.def("trace_memory", [](const Source &source, const Batch &example, const Options &options) {
     const MemoryTrace trace = unlocked([&] { return traceMemory(source, example.inputs, options); });
     py::list operators;

@@ -19,6 +19,7 @@ from memopt._optimize import optimize  # noqa: E402
 from memopt._options import Options  # noqa: E402
 from memopt._pretrained import load_pretrained  # noqa: E402
 from memopt._report import MemorySnapshot, Report  # noqa: E402
+from memopt._sweep import Sweep, SweepRow, sweep  # noqa: E402
 from memopt._tracer import MemoryTrace, MemoryTracer, TracedOperator  # noqa: E402
 from memopt._tracker import MemoryTracker  # noqa: E402
 
@@ -33,8 +34,11 @@ __all__ = [
     "OptimizedModule",
     "Options",
     "Report",
+    "Sweep",
+    "SweepRow",
     "TracedOperator",
     "__version__",
     "load_pretrained",
     "optimize",
+    "sweep",
 ]

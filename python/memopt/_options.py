@@ -83,7 +83,8 @@ AMP_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "off"
 class Settings:
     """Options with their defaults, checked."""
 
-    def __init__(self, given: Options, module: object) -> None:
+    def __init__(self, given: Options, module: object, gpu_memory: int | None = None) -> None:
+        """`gpu_memory` is what a percentage refers to, if the GPU is not this machine's."""
         if unknown := sorted(given.keys() - DEFAULTS.keys()):
             raise TypeError(f"there is no option {unknown[0]!r}\nhint: choose from {', '.join(DEFAULTS)}")
         options: dict[str, Any] = {**DEFAULTS, **given}
@@ -112,7 +113,7 @@ class Settings:
         if self.quantizes:
             options["unquantized"] += never_quantized(module)
         with self.on_device():
-            self.native = _C.Options(**options, check_interrupt=InterruptCheck())
+            self.native = _C.Options(**options, gpu_memory=gpu_memory, check_interrupt=InterruptCheck())
         self.spill = CopySpill(self.native, options["offload_dir"])
 
     def on_device(self) -> contextlib.AbstractContextManager[Any]:

@@ -4,12 +4,11 @@
 #include "support/AtomicFile.h"
 #include "support/DiskCache.h"
 #include "support/Failure.h"
+#include "support/MachineFile.h"
 #include "support/Parallel.h"
-#include "support/TextFile.h"
 
 #include <llvm/ADT/StringExtras.h>
 #include <llvm/Support/xxhash.h>
-#include <nlohmann/json.hpp>
 
 #include <unistd.h>
 
@@ -21,19 +20,6 @@ namespace memopt::runtime {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-
-constexpr int kFormatVersion = 1;
-constexpr std::array<std::pair<const char *, Bandwidth Machine::*>, 9> kRates{{
-    {"to_device", &Machine::toDevice},
-    {"to_host", &Machine::toHost},
-    {"to_device_duplex", &Machine::toDeviceDuplex},
-    {"to_host_duplex", &Machine::toHostDuplex},
-    {"to_device_busy", &Machine::toDeviceBusy},
-    {"to_host_busy", &Machine::toHostBusy},
-    {"host_update", &Machine::hostUpdate},
-    {"host_update_busy", &Machine::hostUpdateBusy},
-    {"device_update", &Machine::deviceUpdate},
-}};
 
 /// Bytes per parameter of the update that is timed: what it holds, and what it reads plus writes.
 constexpr int64_t kStateBytes = 14, kTrafficBytes = 26, kEncodedTrafficBytes = 14;
@@ -179,7 +165,7 @@ std::filesystem::path cacheFile(const Device &device) {
 Machine calibrate(Device &device, std::byte *scratch, Bytes scratchSize) {
   const std::filesystem::path file = cacheFile(device);
   try {
-    return readMachine(file);
+    return readMachineFile(file).machine;
   } catch (const Failure &) { // Not cached yet, or by another version.
   }
   // The CPU backend's arena is host memory, so it can measure in a block of its own.
@@ -197,53 +183,11 @@ Machine calibrate(Device &device, std::byte *scratch, Bytes scratchSize) {
       (ownScratch || size * 2 >= kCalibrationBytes)) {
     try {
       std::filesystem::create_directories(file.parent_path());
-      writeFile(file, describe(machine));
+      writeFile(file, toJsonText({machine}));
     } catch (const std::exception &) { // A cache that cannot be written only costs the next run a second.
     }
   }
   return machine;
-}
-
-std::string describe(const Machine &machine) {
-  nlohmann::ordered_json json{{"version", kFormatVersion}, {"name", machine.name}};
-  for (const auto &[key, member] : kRates)
-    json["bytes_per_second"][key] = std::round((machine.*member).bytesPerSecond);
-  json["host_update_share_with_8bit_state"] = machine.encodedShare;
-  json["copy_latency_seconds"] = machine.copyLatency.count();
-  json["kernel_latency_seconds"] = machine.kernelLatency.count();
-  json["interconnect"] = {{"bytes_per_second", machine.interconnect.bytesPerSecond},
-                          {"hop_latency_seconds", machine.hopLatency.count()}};
-  return json.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
-}
-
-Machine readMachine(const std::string &path) {
-  const std::string hint = "`mem-opt machine -o FILE` writes one to start from";
-  const std::string text = readTextFile(path, "a machine description", /*mostMiB=*/1);
-  try {
-    const nlohmann::json json = nlohmann::json::parse(text);
-    if (json.at("version") != kFormatVersion)
-      throw Failure(path + " is a machine description of another version", hint);
-    Machine machine{.name = json.at("name")};
-    for (const auto &[key, member] : kRates) {
-      machine.*member = {json.at("bytes_per_second").at(key).get<double>()};
-      if (!((machine.*member).bytesPerSecond >= 1))
-        throw Failure("the rate " + std::string(key) + " in " + path + " is not positive", hint);
-    }
-    if (const auto link = json.find("interconnect"); link != json.end()) {
-      machine.interconnect = {link->at("bytes_per_second").get<double>()};
-      machine.hopLatency = Seconds(std::max(link->at("hop_latency_seconds").get<double>(), 0.0));
-      if (!(machine.interconnect.bytesPerSecond > 0))
-        throw Failure("the interconnect's rate in " + path + " is not positive", hint);
-    }
-    machine.encodedShare =
-        std::clamp(json.value("host_update_share_with_8bit_state", machine.encodedShare), 0.01, 1.0);
-    machine.copyLatency = Seconds(std::max(json.at("copy_latency_seconds").get<double>(), 0.0));
-    machine.kernelLatency = Seconds(std::max(json.at("kernel_latency_seconds").get<double>(), 0.0));
-    return machine;
-  } catch (const nlohmann::json::exception &error) {
-    const llvm::StringRef cause = llvm::StringRef(error.what()).rsplit("] ").second;
-    throw Failure(path + " is not a machine description: " + cause.take_front(120).str(), hint);
-  }
 }
 
 } // namespace memopt::runtime

@@ -14,10 +14,4 @@ inline constexpr Bytes kCalibrationBytes{256 << 20};
 /// in much less than `kCalibrationBytes` is rough, and is not cached.
 Machine calibrate(Device &device, std::byte *scratch, Bytes scratchSize);
 
-/// A machine description, as JSON.
-std::string describe(const Machine &machine);
-
-/// Throws `Failure` if the file is not a machine description.
-Machine readMachine(const std::string &path);
-
 } // namespace memopt::runtime
