@@ -1,6 +1,7 @@
 #include "runtime/Operators.h"
 
 #include "runtime/BackendFlags.h"
+#include "runtime/GroupedProduct.h"
 #include "runtime/Tensors.h"
 #include "runtime/WarningFilter.h"
 #include "support/Failure.h"
@@ -98,6 +99,8 @@ void Operator::call(Stack &stack, const ir::Node &node) const {
   if (!node.flags.empty())
     flags.emplace(node.flags);
   const WarningFilter warnings;
+  if (readsGroupsOnHost(node))
+    return multiplyGroups(stack);
   // A boxed kernel with several `out=` results drops its arguments before it has taken them as results.
   const c10::FunctionSchema &schema = handle->schema();
   const Stack keptAlive = schema.returns().size() > 1 && schema.is_mutable() ? stack : Stack();

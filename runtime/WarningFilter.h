@@ -7,7 +7,12 @@
 
 namespace memopt::runtime {
 
-/// Passes each warning on once. cuDNN's advice to flatten an RNN's weights cannot be followed here.
+/// LibTorch warns of each wait for the device only when it is asked to, as the profiler does.
+inline bool reportsWait(const c10::Warning &warning) {
+  return warning.msg().find("synchronizing CUDA operation") != std::string::npos;
+}
+
+/// Passes each other warning on once. cuDNN's advice to flatten an RNN's weights cannot be followed here.
 class WarningFilter final : public c10::WarningHandler {
 public:
   WarningFilter() : outer(c10::WarningUtils::get_warning_handler()), guard(this) {}
@@ -15,7 +20,7 @@ public:
   void process(const c10::Warning &warning) override {
     thread_local llvm::StringSet<> heard;
     if (!warning.msg().starts_with("RNN module weights are not part of") &&
-        heard.insert(warning.msg()).second)
+        (reportsWait(warning) || heard.insert(warning.msg()).second))
       outer->process(warning);
   }
 

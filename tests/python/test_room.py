@@ -59,6 +59,9 @@ def test_grouped_products_with_any_loads(device, amp):
     model = optimize(module, data[0], device, amp=amp, loss_scale=64.0, notice=notices.append)
     assert_close(train(model, data, device), train(module.to(device), data, device), tolerance=5e-3)
     assert model.report().mode == "planned" and not notices
+    # Each must be known to wait for the host, not only the first that was profiled.
+    products = [line for line in model.ir().splitlines() if "_grouped_mm" in line]
+    assert device == "cpu" or amp == "bf16" or all(" syncs" in line for line in products)
 
 
 def test_a_stock_mixture_of_experts_in_bf16(device):

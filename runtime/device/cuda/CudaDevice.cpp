@@ -1,3 +1,4 @@
+#include "runtime/WarningFilter.h"
 #include "runtime/device/Device.h"
 #include "runtime/device/cuda/Check.h"
 #include "runtime/device/cuda/CudaHook.h"
@@ -60,9 +61,7 @@ struct CudaRecording final : Recording {
 
 /// Notices the warning that LibTorch gives, in its debug mode, whenever it waits for the device.
 struct SyncListener final : c10::WarningHandler {
-  void process(const c10::Warning &warning) override {
-    heard |= warning.msg().find("synchronizing CUDA operation") != std::string::npos;
-  }
+  void process(const c10::Warning &warning) override { heard |= reportsWait(warning); }
   bool heard = false;
 };
 
