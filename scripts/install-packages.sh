@@ -3,7 +3,7 @@
 set -euo pipefail
 
 readonly packages=(
-  g++ cmake ninja-build ccache python3-venv clang-format clang-tidy
+  g++ cmake ninja-build ccache python3-dev python3-venv clang-format clang-tidy
   llvm-dev # Brings FileCheck with it.
   libgloo-dev # Headers only: LibTorch has Gloo built in.
   zlib1g-dev libzstd-dev libncurses-dev libcli11-dev libcsv-dev nlohmann-json3-dev
