@@ -159,6 +159,14 @@ bool sameLayout(const Operand &a, const Operand &b) {
   return true;
 }
 
+bool isRowMajor(const Operand &view) {
+  int64_t stride = 1;
+  for (size_t dim = view.sizes.size(); dim-- > 0; stride *= view.sizes[dim])
+    if (view.sizes[dim] != 1 && view.strides[dim] != stride)
+      return elementCount(view) == 0;
+  return true;
+}
+
 bool coversBuffer(const Graph &graph, const Operand &view) {
   llvm::SmallVector<std::pair<int64_t, int64_t>, 4> dims;
   for (size_t dim = 0; dim < view.sizes.size(); ++dim)

@@ -73,6 +73,9 @@ inline bool isResult(const Operand &view) { return view.changes() && view.access
 /// The same elements at the same places, whatever the type and the buffer.
 bool sameLayout(const Operand &a, const Operand &b);
 
+/// As PyTorch's `is_contiguous`.
+bool isRowMajor(const Operand &view);
+
 /// Each element of the buffer is in the view once.
 bool coversBuffer(const Graph &graph, const Operand &view);
 

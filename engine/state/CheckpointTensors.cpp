@@ -2,6 +2,7 @@
 
 #include "frontend/files/TensorFile.h"
 #include "frontend/files/WeightFiles.h"
+#include "ir/Editing.h"
 #include "runtime/Operators.h"
 #include "runtime/Tensors.h"
 #include "runtime/optimizer/Kernels.h"
@@ -94,10 +95,6 @@ std::vector<frontend::ModelTensor> trainedAmong(std::vector<frontend::ModelTenso
   return tensors;
 }
 
-bool isRowMajor(const ir::Operand &view) {
-  return runtime::tensorAt(nullptr, view, c10::kCPU).is_contiguous();
-}
-
 at::Tensor blankInStoreOrder(const StateTensor &tensor, c10::ScalarType type) {
   return at::empty_strided(shapeOf(tensor), {tensor.view.strides.data(), tensor.view.strides.size()}, type);
 }
@@ -112,7 +109,7 @@ public:
   explicit RunWriter(checkpoint::SafetensorsWriter &file) : file(file) {}
 
   void write(llvm::ArrayRef<std::string> names, const Run &run, const void *values, c10::ScalarType type) {
-    if (isRowMajor(run.tensor.view))
+    if (ir::isRowMajor(run.tensor.view))
       return append(names, values, bytesOf(run.count, type));
     if (run.first == 0)
       held[names.front()] = blankInStoreOrder(run.tensor, type);
@@ -140,7 +137,7 @@ public:
 
   void read(const std::string &name, const Run &run, void *values, c10::ScalarType type) {
     const bool sameType = file.tensors().at(name).type == frontend::storedType(type, shapeOf(run.tensor));
-    if (sameType && isRowMajor(run.tensor.view))
+    if (sameType && ir::isRowMajor(run.tensor.view))
       return file.read(name, bytesOf(run.first, type), values, bytesOf(run.count, type));
     if (run.first == 0)
       held[name] = readWhole(name, run, type);

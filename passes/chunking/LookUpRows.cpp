@@ -14,14 +14,6 @@ using namespace ir;
 /// many times less.
 constexpr int64_t kLeastSaving = 4;
 
-bool isRowMajor(const Operand &view) {
-  int64_t stride = 1;
-  for (size_t dim = view.sizes.size(); dim-- > 0; stride *= view.sizes[dim])
-    if (view.sizes[dim] != 1 && view.strides[dim] != stride)
-      return false;
-  return true;
-}
-
 /// Whether `call` only copies whole rows of `table`.
 bool copiesRowsOf(const Node &call, BufferId table) {
   const Operand *result = atenName(call) == "embedding" ? soleResult(call) : nullptr;

@@ -17,6 +17,9 @@ constexpr int32_t kFarthestMerge = 256;
 /// A kernel beyond these runs out of registers.
 constexpr int64_t kMostInstructions = 128, kMostLoads = 16, kMostStores = 10;
 
+/// A call that writes less is not worth compiling a kernel for, unless it is fused with another.
+constexpr Bytes kWorthOwnKernel{64 << 20};
+
 /// What may be overlooked beside a tensor of this size: weights, and statistics of its rows.
 Bytes slackBeside(Bytes size) { return {size.count / 8}; }
 
@@ -58,6 +61,7 @@ public:
       if (!recomputeAll() && !merged)
         break;
     }
+    fuseLoneBroadcasts();
     bool allFit = true;
     for (size_t id = 0; id < steps.size(); ++id) {
       size_t whole = id;
@@ -109,6 +113,21 @@ private:
     return program.suitsOneBlock() && std::ssize(program.instructions) <= kMostInstructions &&
            program.count(Op::Load) <= kMostLoads && std::ssize(storesOf(program)) <= kMostStores &&
            (!isConfined || roomOf(program) <= largestCall);
+  }
+
+  /// ATen's pointwise kernels load one element at a time if an operand is broadcast, at under half the speed.
+  void fuseLoneBroadcasts() {
+    for (StepId id : schedule.order) {
+      const Step &step = steps[id];
+      const auto broadcasts = [](const Instruction &load) {
+        return load.op == Op::Load && load.layout.elements() > 1 &&
+               load.layout.elements() < load.layout.points();
+      };
+      if (step.program && !step.isFused && step.program->columns == 0 &&
+          sizeOf(step.makes) >= kWorthOwnKernel && llvm::any_of(step.program->instructions, broadcasts) &&
+          fits(*step.program, /*isConfined=*/true))
+        schedule.assign(id, *step.program);
+    }
   }
 
   bool mergeAll() {

@@ -1,5 +1,6 @@
 /// \file
-/// Replaces groups of pointwise calls and row reductions by calls of `fused.run`. See docs/fusion.md.
+/// Replaces groups of pointwise calls and row reductions by calls of `fused.run`. See
+/// docs/internals/passes.md.
 #pragma once
 
 #include "ir/Graph.h"

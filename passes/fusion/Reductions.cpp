@@ -2,6 +2,7 @@
 /// Calls that reduce rows or sum columns, as programs.
 #include "passes/fusion/Translator.h"
 
+#include "ir/Editing.h"
 #include "ir/ops/Axes.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -19,9 +20,7 @@ using ir::Shape;
 Term rowSum(Term term) { return apply(Op::RowSum, term); }
 Term over(Term term, double count) { return term / term.owner->constant(count); }
 
-bool isContiguous(const Operand *view) {
-  return !view || simplified({view->sizes, view->strides}) == inOrder(ir::elementCount(*view));
-}
+bool isContiguous(const Operand *view) { return !view || ir::isRowMajor(*view); }
 
 struct Reduced {
   double count;   ///< Of the elements that go into one.

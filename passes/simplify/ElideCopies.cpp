@@ -70,9 +70,25 @@ void skipWidening(Graph &graph, std::vector<Users> &users, size_t position) {
   markUnmeasured(call);
 }
 
+/// A cache of keys and values starts empty, and ATen's kernel for joining is slow and cannot be fused.
+void cloneInsteadOfJoining(Node &call) {
+  const Operand *result = call.op == "aten.cat" ? soleResult(call) : nullptr;
+  if (!result || !isRowMajor(*result))
+    return;
+  const auto parts = llvm::to_vector<2>(llvm::make_filter_range(
+      call.operands, [](const Operand &view) { return !view.changes() && elementCount(view) > 0; }));
+  if (parts.size() != 1 || parts[0].sizes != result->sizes || parts[0].dtype != result->dtype)
+    return;
+  call.operands = {parts[0], *result};
+  call.op = "aten.clone";
+  call.arguments = {operandAt(0), integer(kContiguousFormat)};
+  markUnmeasured(call);
+}
+
 } // namespace
 
 void elideCopies(Graph &graph) {
+  llvm::for_each(graph.nodes, cloneInsteadOfJoining);
   std::vector<Users> users = findUsers(graph);
   llvm::DenseSet<NodeId> elided;
   for (size_t position = 0; position < graph.nodes.size(); ++position) {

@@ -41,6 +41,68 @@ std::optional<size_t> alphaOf(const Node &call) {
   return call.op == "aten.addmm.dtype_out" ? std::optional<size_t>(5) : std::nullopt;
 }
 
+/// Makes `product`, an `aten.mm`, one that takes a factor. With a beta of 0, the kernel ignores the values of
+/// what it adds to.
+void makeScalable(Node &product) {
+  Operand ignored = product.operands[0];
+  ignored.sizes = ignored.strides = {};
+  product.operands.insert(product.operands.begin(), ignored);
+  product.op = "aten.addmm";
+  product.arguments = {operandAt(0), operandAt(1), operandAt(2), integer(0), integer(1)};
+}
+
+/// A thin product that adds to a large result spends its time reading that, which a thick one does in the
+/// shadow of its arithmetic. So the thin one goes first. A result that fits the cache gains nothing.
+void putThinProductsFirst(Graph &graph) {
+  constexpr Bytes kLargeResult{64 << 20};
+  constexpr int64_t kThinness = 16;
+  const std::vector<Users> users = findUsers(graph);
+  std::map<size_t, size_t> moves; // By the position of a thin product, that of the one which now follows it.
+  for (BufferId id = 0; id < std::ssize(users); ++id) {
+    const auto &all = users[id].all;
+    if (all.size() < 2 || graph.buffers[id].nominalSize() < kLargeResult)
+      continue;
+    Node &thick = graph.nodes[all[0]], &thin = graph.nodes[all[1]];
+    if (thick.op != "aten.mm" || thin.op != "aten.addmm_" || thick.phase != thin.phase ||
+        !soleResult(thick) || thick.operands[2].buffer != id || thin.operands[0].buffer != id ||
+        !sameLayout(thick.operands[2], thin.operands[0]) || numberOf(thin.arguments[3]) != 1 ||
+        !isFoldable(thin.operands[0].dtype) || thick.flags != thin.flags ||
+        thin.operands[1].sizes[1] * kThinness > thick.operands[0].sizes[1])
+      continue;
+    const auto staysAsItIs = [&](const Operand &view) {
+      return view.buffer != id && llvm::none_of(users[view.buffer].writers, [&](size_t writer) {
+               return writer > all[0] && writer <= all[1];
+             });
+    };
+    if (!staysAsItIs(thick.operands[0]) || !staysAsItIs(thick.operands[1]) || thin.operands[1].buffer == id ||
+        thin.operands[2].buffer == id)
+      continue;
+    const Operand result = thick.operands[2];
+    const Argument alpha = thin.arguments[4];
+    thick.op = thin.op;
+    thick.arguments = {operandAt(0), operandAt(1), operandAt(2), integer(1), integer(1)};
+    thick.operands = {thin.operands[0], thick.operands[0], thick.operands[1]};
+    thin.operands = {thin.operands[1], thin.operands[2], result};
+    makeScalable(thin);
+    thin.arguments[4] = alpha;
+    markUnmeasured(thick);
+    markUnmeasured(thin);
+    moves.emplace(all[1], all[0]);
+  }
+  if (moves.empty())
+    return;
+  std::vector<Node> nodes = std::exchange(graph.nodes, {});
+  std::vector<bool> waits(nodes.size());
+  for (const auto &[after, moved] : moves)
+    waits[moved] = true;
+  for (size_t position = 0; position < nodes.size(); ++position) {
+    if (!waits[position])
+      graph.nodes.push_back(std::move(nodes[position]));
+    if (const auto moved = moves.find(position); moved != moves.end())
+      graph.nodes.push_back(std::move(nodes[moved->second]));
+  }
+}
+
 class Folder {
 public:
   explicit Folder(Graph &graph) : graph(graph), users(findUsers(graph)), isGone(graph.nodes.size()) {}
@@ -60,7 +122,6 @@ public:
       }
     }
     dropUnusedBuffers(graph);
-    numberVersions(graph);
   }
 
 private:
@@ -115,13 +176,8 @@ private:
       scaledLater.try_emplace(position, 1).first->second *= factor;
       return;
     }
-    if (product.op == "aten.mm") { // With a beta of 0, the kernel ignores the values of what it adds to.
-      Operand ignored = product.operands[0];
-      ignored.sizes = ignored.strides = {};
-      product.operands.insert(product.operands.begin(), ignored);
-      product.op = "aten.addmm";
-      product.arguments = {operandAt(0), operandAt(1), operandAt(2), integer(0), integer(1)};
-    }
+    if (product.op == "aten.mm")
+      makeScalable(product);
     Argument &alpha = product.arguments[*alphaOf(product)];
     alpha = real(*numberOf(alpha) * factor);
   }
@@ -204,6 +260,10 @@ private:
 
 } // namespace
 
-void foldIntoProducts(Graph &graph) { Folder(graph).run(); }
+void foldIntoProducts(Graph &graph) {
+  Folder(graph).run();
+  putThinProductsFirst(graph);
+  numberVersions(graph);
+}
 
 } // namespace memopt::passes

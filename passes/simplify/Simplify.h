@@ -1,6 +1,7 @@
 /// \file
-/// Small rewrites of a logical graph. See docs/rewrites.md. Each leaves the calls that it changes unmeasured
-/// (ir/Editing.h), and only the folding of constants and the rewrites of products can change a result.
+/// Small rewrites of a logical graph. See docs/internals/passes.md. Each leaves the calls that it changes
+/// unmeasured (ir/Editing.h), and only the folding of constants and the rewrites of products can change a
+/// result.
 #pragma once
 
 #include "ir/Graph.h"

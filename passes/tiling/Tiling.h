@@ -1,5 +1,6 @@
 /// \file
-/// Cuts row-wise chains into tiles, so that their intermediates never exist whole. See docs/rewrites.md.
+/// Cuts row-wise chains into tiles, so that their intermediates never exist whole. See
+/// docs/internals/passes.md.
 ///
 /// A tile of an intermediate is a buffer like any other. Whether the backward pass finds it kept, offloaded
 /// or recomputed is the solver's choice.
