@@ -22,7 +22,7 @@ from memopt._errors import Error
 from memopt._operators import new_tensors_on_host
 from memopt._optimizers import Adopted, adopt
 from memopt._sources._call import CACHES
-from memopt._sources._patches import Patches
+from memopt._sources._patching import Patches
 from memopt._sources._pointers import REFUSAL
 from memopt._sources._source import Source
 from memopt._store import Store
