@@ -1,6 +1,6 @@
 /// \file
 /// The plans that the solver has made for a model, each of which serves all smaller batches. See
-/// docs/shapes.md.
+/// docs/internals/solver.md.
 #pragma once
 
 #include "compiler/Compiled.h"

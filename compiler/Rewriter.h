@@ -1,6 +1,6 @@
 /// \file
 /// From a captured step to chunked logical graphs. It runs the passes of passes/Passes.cpp, lets them measure
-/// calls on the device, and chooses the tile counts that are worth planning. See docs/rewrites.md.
+/// calls on the device, and chooses the tile counts that are worth planning. See docs/internals/passes.md.
 #pragma once
 
 #include "compiler/Constants.h"

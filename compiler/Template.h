@@ -1,6 +1,6 @@
 /// \file
 /// A step after the passes, with a formula for each of its numbers. Given only the forward pass of a new
-/// shape, it makes what backward and the passes would. See docs/shapes.md.
+/// shape, it makes what backward and the passes would. See docs/internals/solver.md.
 #pragma once
 
 #include "compiler/Constants.h"

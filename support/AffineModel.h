@@ -1,7 +1,8 @@
 /// \file
 /// Learns how one list of integers follows from another, where each is `a * x + b` for one `x` of the other.
 ///
-/// It answers only where the samples leave no doubt. docs/shapes.md has the rules and their reasons.
+/// It answers only where the samples leave no doubt. docs/internals/solver.md has the rules and their
+/// reasons.
 #pragma once
 
 #include <llvm/ADT/ArrayRef.h>

@@ -1,5 +1,5 @@
 /// \file
-/// Runs a step within the plan of a larger one that makes the same calls. See docs/shapes.md.
+/// Runs a step within the plan of a larger one that makes the same calls. See docs/internals/solver.md.
 ///
 /// A plan's order, copies and waits concern whole buffers, so they stay right when each buffer shrinks in
 /// place.
