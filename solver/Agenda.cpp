@@ -17,7 +17,7 @@ void forEachAction(const Sequence &sequence, llvm::ArrayRef<Stay> stays, Visit v
   for (int32_t index = 0; index < std::ssize(stays); ++index) {
     const Stay &stay = stays[index];
     visit(stay.begin, AllocSlot, Action{Kind::Alloc, index});
-    if (stay.prefetched)
+    if (stay.prefetched || stay.isCarriedIn())
       visit(stay.begin, AllocSlot, Action{Kind::Prefetch, index});
     if (stay.offloaded())
       visit(stay.offloadAt, OffloadSlot, Action{Kind::Offload, index});
@@ -57,7 +57,8 @@ public:
         release(action.index);
         break;
       case Kind::Prefetch:
-        prefetch(action.index);
+        if (stays[action.index].prefetched)
+          prefetch(action.index);
         break;
       case Kind::Offload:
         offload(action.index);

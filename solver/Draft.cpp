@@ -40,11 +40,12 @@ void countCopies(const Problem &problem, Draft &draft) {
   std::vector<Tenant> tenants;
   for (const Stay &stay : draft.stays) {
     const Buffer &buffer = draft.sequence.buffers[stay.buffer];
-    if (stay.prefetched)
+    const bool fetches = stay.prefetched || stay.isCarriedIn(); // Not every run follows another.
+    if (fetches)
       draft.linkTime += prefetchTime(problem.machine, stay.room - buffer.saving, buffer.onDisk);
     if (stay.offloaded())
       draft.linkTime += offloadTime(problem.machine, stay.room, buffer.onDisk);
-    if (!stay.prefetched && !stay.offloaded())
+    if (!fetches && !stay.offloaded())
       continue;
     if (buffer.sharesSpill && !onHost[stay.buffer])
       tenants.push_back({outermost(draft, stay, &Stay::previous).first,
@@ -84,7 +85,8 @@ Draft Drafter::draft(const Strategy &strategy) {
     return draft;
   const Bytes limit = std::max(room - strategy.margin, Bytes{});
   const Bytes slack = problem.overlap ? scaled(limit, strategy.slack) : Bytes{};
-  draft.stays = chooseStays(problem, draft.placement, draft.sequence, {limit, slack, strategy.stateFirst});
+  draft.stays = chooseStays(problem, draft.placement, draft.sequence, {limit, slack, strategy.stateFirst},
+                            carrier.choose(draft.placement, draft.sequence, scaled(limit, strategy.carried)));
   draft.time = timeStays(problem, draft.sequence, draft.stays, limit - strategy.copyMargin);
   countCopies(problem, draft);
   return draft;
@@ -101,7 +103,7 @@ std::vector<Block> blocksOf(const Draft &draft) {
   std::vector<Block> blocks;
   blocks.reserve(draft.stays.size());
   for (const Stay &stay : draft.stays)
-    blocks.push_back({stay.begin, stay.end, stay.room});
+    blocks.push_back({stay.begin, stay.end, stay.room, stay.offset});
   return blocks;
 }
 

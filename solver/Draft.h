@@ -15,8 +15,9 @@ struct Strategy {
   CollectiveChoice collectives;
   double slack = 0; ///< As a share of the room for stays.
   bool stateFirst = false;
-  Bytes margin;     ///< Left unused, for the packer's waste.
-  Bytes copyMargin; ///< Further room that calls may use but copies in flight may not.
+  double carried = 0; ///< The share of the room for stays that carried weights may fill.
+  Bytes margin;       ///< Left unused, for the packer's waste.
+  Bytes copyMargin;   ///< Further room that calls may use but copies in flight may not.
 };
 
 /// A plan without offsets.
@@ -33,10 +34,12 @@ struct Draft {
 class Drafter {
 public:
   explicit Drafter(const Problem &problem)
-      : problem(problem), placer(problem), recomputer(problem), sharded(problem.hasCollectives()) {}
+      : problem(problem), placer(problem), carrier(problem), recomputer(problem),
+        sharded(problem.hasCollectives()) {}
 
   Bytes stateBytes() const { return placer.stateBytes(); }
   Bytes savedBytes() const { return recomputer.savedBytes(); }
+  bool canCarry() const { return carrier.hasCandidates(); }
 
   Draft draft(const Strategy &strategy);
 
@@ -49,6 +52,7 @@ private:
 
   const Problem &problem;
   Placer placer;
+  Carrier carrier;
   Recomputer recomputer;
   bool sharded;
 };

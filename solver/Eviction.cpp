@@ -23,13 +23,14 @@ struct Touch {
   Position at = 0;
   Position next = -1; ///< The next use, if it needs the data.
   bool kept = false;  ///< The buffer stays until then.
+  bool isFirst = false;
 };
 
 class Evictor {
 public:
   Evictor(const Problem &problem, const Placement &placement, const Sequence &sequence,
-          const EvictionChoice &choice)
-      : problem(problem), sequence(sequence), choice(choice), ownLoad(sequence.length()),
+          const EvictionChoice &choice, const Carried &carried)
+      : problem(problem), sequence(sequence), choice(choice), carried(carried), ownLoad(sequence.length()),
         clock(sequence.length() + 1) {
     listTouches(placement);
   }
@@ -63,17 +64,23 @@ private:
         const int32_t before = std::exchange(latest[use.buffer], static_cast<int32_t>(touches.size()));
         if (before >= 0 && use.reads)
           touches[before].next = at;
-        touches.push_back({use, room, at});
+        touches.push_back({.use = use, .room = room, .at = at, .isFirst = before < 0});
         ownLoad[at] += room;
       }
     }
   }
 
+  std::optional<Bytes> carryOffsetOf(BufferIndex buffer) const {
+    return carried.empty() ? std::nullopt : carried[buffer];
+  }
+
   std::vector<Bytes> load() const {
     std::vector<Bytes> loads(sequence.length() + 1);
     for (const Touch &touch : touches) {
-      loads[touch.at] += touch.room;
-      loads[touch.kept ? touch.next : touch.at + 1] -= touch.room;
+      const bool isCarried = carryOffsetOf(touch.use.buffer).has_value();
+      const Position end = isCarried && touch.next < 0 ? sequence.length() : touch.at + 1;
+      loads[isCarried && touch.isFirst ? 0 : touch.at] += touch.room;
+      loads[touch.kept ? touch.next : end] -= touch.room;
     }
     std::partial_sum(loads.begin(), loads.end(), loads.begin());
     return loads;
@@ -180,15 +187,25 @@ private:
         stays[current].offloadAt = touch.at + 1;
     }
     const std::vector<bool> home = goingHome();
-    for (Stay &stay : stays)
+    for (Stay &stay : stays) {
       if (stay.next >= 0 ? !stays[stay.next].prefetched : !home[stay.buffer])
         stay.offloadAt = -1;
+      if (stay.previous < 0 || stay.next < 0)
+        stay.offset = carryOffsetOf(stay.buffer);
+      if (stay.isCarriedIn()) {
+        stay.begin = 0;
+        stay.prefetched = false;
+      }
+      if (stay.offset && stay.next < 0)
+        stay.end = sequence.length();
+    }
     return stays;
   }
 
   const Problem &problem;
   const Sequence &sequence;
   const EvictionChoice &choice;
+  const Carried &carried;
   std::vector<Touch> touches; ///< By position.
   std::vector<Bytes> ownLoad; ///< Per step, the room of its own buffers.
   std::vector<Seconds> clock; ///< Per position, the time if nothing stalls.
@@ -197,8 +214,8 @@ private:
 } // namespace
 
 std::vector<Stay> chooseStays(const Problem &problem, const Placement &placement, const Sequence &sequence,
-                              const EvictionChoice &choice) {
-  return Evictor(problem, placement, sequence, choice).run();
+                              const EvictionChoice &choice, const Carried &carried) {
+  return Evictor(problem, placement, sequence, choice, carried).run();
 }
 
 std::vector<Bytes> loadOf(llvm::ArrayRef<Stay> stays, Position length) {

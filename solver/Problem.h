@@ -8,6 +8,7 @@
 #include <llvm/ADT/SmallVector.h>
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -97,6 +98,8 @@ struct Problem {
   Recompute recomputation = Recompute::Auto;
   int accumulate = 1;
   std::optional<Residents> residents; ///< If set, the solver does not choose them.
+  /// With given residents, only these weights may be carried, at these offsets above them. See Carry.h.
+  std::map<BufferIndex, Bytes> carryOffsets;
   /// Shares that are not the solver's to choose: see `CollectiveChoice`, and of the state that is not
   /// resident.
   std::optional<double> resharded, offloadedWeights, offloadedState;

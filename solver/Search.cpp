@@ -3,6 +3,7 @@
 #include "support/Ranges.h"
 
 #include <llvm/ADT/STLExtras.h>
+#include <llvm/ADT/Sequence.h>
 #include <llvm/ADT/SmallSet.h>
 
 #include <algorithm>
@@ -86,6 +87,7 @@ Search::Search(const Problem &problem, Drafter &drafter) : problem(problem), dra
                                !problem.collectiveOrder,
                            kFull + 1);
   ranges[Depth] = upTo(sharded && problem.overlap, std::size(kDepths));
+  ranges[CarriedShare] = upTo(drafter.canCarry(), kFull + 1);
 }
 
 Strategy Search::strategyAt(const Point &point) const {
@@ -100,6 +102,7 @@ Strategy Search::strategyAt(const Point &point) const {
       .collectives = {problem.resharded.value_or(share(point[Resharded])), kDepths[point[Depth]]},
       .slack = kSlackShares[point[Slack]],
       .stateFirst = point[StateFirst] != 0,
+      .carried = share(point[CarriedShare]),
       .margin = margin};
 }
 
@@ -115,7 +118,7 @@ double Search::price(const Point &point) {
   if (point[Recomputed] == 0)
     key[Segment] = key[SparedTail] = 0;
   if (point[Resident] == kFull && mostResident == drafter.stateBytes())
-    key[Streamed] = key[Early] = key[Spread] = key[StateLast] = key[StateFirst] = 0;
+    key[Streamed] = key[Early] = key[Spread] = key[StateLast] = key[StateFirst] = key[CarriedShare] = 0;
   if (key[Early] == 0)
     key[EarlySpread] = key[EarlyStreamed] = 0;
   const auto [entry, isNew] = prices.try_emplace(key);
@@ -136,6 +139,7 @@ std::vector<Search::Point> Search::grid() const {
   Point point{};
   point[Slack] = 3;
   point[Segment] = 3;
+  point[CarriedShare] = kFull * 15 / 16;
 
   point[EarlyStreamed] = problem.needsStats() ? kFull / 2 : kFull / 4;
   point[EarlySpread] = problem.needsStats() ? 0 : kFull * 3 / 4;
@@ -224,11 +228,13 @@ void Search::explore() {
 void Search::wander(int drafts) {
   std::mt19937 random; // Its default seed, and its raw output, are the same everywhere.
   const auto between = [&](int low, int high) { return low + static_cast<int>(random() % (high - low + 1)); };
-  const int knobs = problem.hasCollectives() ? KnobCount : Resharded;
+  auto knobs = llvm::to_vector(llvm::seq<int>(0, problem.hasCollectives() ? CarriedShare : Resharded));
+  if (drafter.canCarry())
+    knobs.push_back(CarriedShare);
   for (int draft = 0; draft < drafts; ++draft) {
     Point next = incumbent;
     for (int turns = between(1, 4); turns > 0; --turns) {
-      const int knob = between(0, knobs - 1);
+      const int knob = knobs[between(0, static_cast<int>(knobs.size()) - 1)];
       const int reach = ranges[knob].high == kFull ? kFull >> between(2, 6) : std::min(2, ranges[knob].high);
       next[knob] += between(-reach, reach);
     }

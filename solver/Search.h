@@ -37,6 +37,7 @@ private:
     StateFirst,
     Resharded,
     Depth,
+    CarriedShare,
     KnobCount
   };
   using Point = std::array<int, KnobCount>;

@@ -43,6 +43,8 @@ std::optional<Packing> stackGroups(const Draft &draft) {
   Position begin = -1, end = 0;
   Bytes top;
   for (const Stay &stay : draft.stays) {
+    if (stay.offset)
+      return std::nullopt;
     if (stay.begin != begin) {
       if (stay.begin < end)
         return std::nullopt;

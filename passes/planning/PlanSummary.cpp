@@ -4,6 +4,7 @@
 #include "solver/Simulator.h"
 
 #include <llvm/ADT/DenseMap.h>
+#include <llvm/ADT/DenseSet.h>
 
 namespace memopt::passes {
 namespace {
@@ -25,6 +26,14 @@ std::vector<const Node *> findUpdaters(const Graph &graph) {
   return updaters;
 }
 
+/// The prefetches that a run skips if it follows another.
+llvm::DenseSet<NodeId> findSkipped(const Graph &graph) {
+  llvm::DenseSet<NodeId> skipped;
+  for (const Carried &weight : findCarried(graph))
+    skipped.insert(weight.fetch);
+  return skipped;
+}
+
 Runs runsOf(const Node &node, Updaters updaters) {
   const Node *call = isCopy(node) ? updaters[node.buffer] : &node;
   return !call || call->op != builtin::kUpdate ? Runs::Every : call->deferred ? Runs::First : Runs::Last;
@@ -43,6 +52,7 @@ Seconds timeAlone(const Graph &graph, const Node &node, const PlanRequest &reque
 void simulate(const Graph &graph, Updaters updaters, const PlanRequest &request, int runs, Summary &summary) {
   const Machine &machine = request.machine;
   std::vector<Seconds> expansions(graph.buffers.size()); // What each one's next reader has to spend first.
+  const llvm::DenseSet<NodeId> skipped = findSkipped(graph);
   std::vector<solver::Task> tasks;
   llvm::DenseMap<NodeId, solver::TaskIndex> taskOf;
   std::array<solver::Task, kLaneCount> upcoming; // Each gathers its lane's waits.
@@ -54,7 +64,9 @@ void simulate(const Graph &graph, Updaters updaters, const PlanRequest &request,
     } else if (node.kind == NodeKind::Call || isCopy(node)) {
       taskOf[node.id] = static_cast<solver::TaskIndex>(tasks.size());
       tasks.push_back({node.lane, runsOf(node, updaters), timeAlone(graph, node, request), task.after});
-      if (node.kind == NodeKind::Prefetch) {
+      if (skipped.contains(node.id)) {
+        tasks.back().alone = {};
+      } else if (node.kind == NodeKind::Prefetch) {
         const Buffer &buffer = graph.buffers[node.buffer];
         expansions[node.buffer] = solver::expansionTime(machine, buffer.size, request.savingOf(buffer));
       }
@@ -110,6 +122,7 @@ void measureArena(const Graph &graph, int runs, Summary &summary) {
 
 void countCopies(const Graph &graph, Updaters updaters, const PlanRequest &request, int runs,
                  Summary &summary) {
+  const llvm::DenseSet<NodeId> skipped = findSkipped(graph);
   std::vector<bool> onHost(graph.buffers.size());
   for (const Node &node : graph.nodes) {
     if (node.lane == Lane::Host)
@@ -121,6 +134,8 @@ void countCopies(const Graph &graph, Updaters updaters, const PlanRequest &reque
     const Bytes saving = node.kind == NodeKind::Prefetch ? request.savingOf(buffer) : Bytes{};
     const Bytes copied = (buffer.size - saving) * (runsOf(node, updaters) == Runs::Every ? runs : 1);
     onHost[node.buffer] = !buffer.onDisk;
+    if (skipped.contains(node.id))
+      continue;
     (node.kind == NodeKind::Prefetch ? summary.toDevice : summary.toHost) += copied;
     if (buffer.onDisk)
       (node.kind == NodeKind::Prefetch ? summary.fromDisk : summary.toDisk) += copied;

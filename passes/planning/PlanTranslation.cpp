@@ -167,8 +167,14 @@ solver::Problem makeProblem(const Graph &logical, const PlanRequest &request) {
   if (const auto &deferred = request.constraints.deferredUpdates)
     for (solver::Chunk &chunk : problem.chunks)
       chunk.deferred = std::ranges::binary_search(*deferred, logical.nodes[chunk.updates.front()].id);
-  if (request.residents)
-    problem.residents = translateResidents(logical, *request.residents);
+  if (!request.residents)
+    return problem;
+  problem.residents = translateResidents(logical, *request.residents);
+  for (BufferId id = 0; id < std::ssize(logical.buffers); ++id)
+    if (const auto offset = request.carryOffsets.find(logical.buffers[id].name);
+        logical.buffers[id].role == Role::Parameter && offset != request.carryOffsets.end() &&
+        offset->second >= problem.residents->end)
+      problem.carryOffsets[id] = offset->second;
   return problem;
 }
 

@@ -2,7 +2,7 @@
 /// From a chunked logical graph to a verified plan, and what can be said about either without running it.
 #pragma once
 
-#include "ir/Graph.h"
+#include "ir/Carry.h"
 #include "memopt/basics.h"
 #include "support/Machine.h"
 
@@ -44,6 +44,8 @@ struct PlanRequest {
   /// If set, exactly these buffers are resident, at these offsets, so that the plan can alternate with
   /// another. They are matched by role and name; those that the graph lacks are added to it.
   std::optional<std::vector<ir::Buffer>> residents;
+  /// With given residents, the weights that the plan may carry, so that it can take them over from the other.
+  ir::CarryOffsets carryOffsets;
   Constraints constraints;
   std::function<void()> checkInterrupt; ///< If set, the search calls it often. It may throw.
   /// By name, the chunks that are compressed on the host if they stream, and how much smaller that makes

@@ -19,7 +19,7 @@ constexpr int kTrials = 12000;
 
 /// Each is at least 0, in seconds per second of the lane's work. A rent is per second that the bytes would
 /// take to reach the device.
-enum Price : uint8_t { HeadUp, HeadDown, Host, WaistRent, TailUp, TailDown, EndRent, PriceCount };
+enum Price : uint8_t { HeadUp, HeadDown, Host, WaistRent, CarryRent, TailUp, TailDown, EndRent, PriceCount };
 using Prices = std::array<double, PriceCount>;
 
 /// The prices within one stretch: of a second of compute or of the host, and of a byte copied.
@@ -30,12 +30,12 @@ struct Tariff {
 double bytes(Bytes size) { return static_cast<double>(size.count); }
 
 /// The cheapest way to meet a demand at given prices. The rents are for a byte that is in the arena at the
-/// waist, and for one that is there when the backward pass ends.
+/// waist, for one that is there when the backward pass ends, and for one that is there between two runs.
 class Bill {
 public:
-  Bill(const Problem &problem, Tariff head, Tariff tail, double waist, double end)
+  Bill(const Problem &problem, Tariff head, Tariff tail, double waist, double end, double between)
       : problem(problem), runs(problem.accumulate), head(head), tail(tail), waist(waist), end(end),
-        headsUp(head.up + (runs - 1) * tail.up), tailsUp(runs * tail.up) {}
+        between(between), headsUp(head.up + (runs - 1) * tail.up), tailsUp(runs * tail.up) {}
 
   Seconds total(const Demand &demand) const {
     // The heads of the later runs hold no update, and pay the tail's prices.
@@ -44,11 +44,11 @@ public:
                  unchanged(demand.compressedState, demand.compressedShare);
     for (const ChunkDemand &chunk : demand.chunks)
       sum += std::min(onHost(chunk), onDevice(chunk));
-    return Seconds(sum - waist * bytes(demand.room) - end * bytes(problem.budget));
+    return Seconds(sum - waist * bytes(demand.room) - (end + between) * bytes(problem.budget));
   }
 
 private:
-  double orResident(double moved) const { return std::min(moved, waist + end); }
+  double orResident(double moved) const { return std::min(moved, waist + end + between); }
 
   /// The cut is concave in the exchange rate, so its chords lie below it.
   double saved(const Demand &demand) const {
@@ -65,11 +65,14 @@ private:
   /// Of state that starts each run on the host, and is first read in the tail.
   double intoTail(double share = 1) const { return std::min(share * tailsUp, waist + share * headsUp); }
 
+  /// Of state that the head reads, and that may be carried there from the run before.
+  double intoHead(double share) const { return std::min(share * headsUp, end + between); }
+
   /// `share` of each byte is copied.
   double unchanged(const StateDemand &state, double share) const {
     return bytes(state.headOnly) * orResident(share * headsUp) +
            bytes(state.tailOnly) * orResident(intoTail(share)) +
-           bytes(state.both) * orResident(share * headsUp + std::min(waist, share * tailsUp));
+           bytes(state.both) * orResident(intoHead(share) + std::min(waist, share * tailsUp));
   }
 
   double onHost(const ChunkDemand &chunk) const {
@@ -95,7 +98,7 @@ private:
   const Problem &problem;
   double runs;
   Tariff head, tail;
-  double waist, end;
+  double waist, end, between;
   double headsUp, tailsUp; ///< Of one byte in each run.
 };
 
@@ -134,7 +137,8 @@ private:
     double idleHost = 0;
     const Tariff head = tariff(prices[HeadUp], prices[HeadDown], prices[Host]);
     const Tariff tail = split ? tariff(prices[TailUp], prices[TailDown], idleHost) : head;
-    return Bill(problem, head, tail, prices[WaistRent] / link, split ? prices[EndRent] / link : 0)
+    return Bill(problem, head, tail, prices[WaistRent] / link, split ? prices[EndRent] / link : 0,
+                prices[CarryRent] / link)
         .total(demand);
   }
 

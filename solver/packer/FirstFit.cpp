@@ -101,9 +101,12 @@ private:
 Layout fitFirst(const Problem &problem, const Order &order) {
   Layout layout{.offsets = std::vector<int64_t>(problem.items.size())};
   Occupancy occupancy(problem.sections());
-  for (const int32_t index : order) {
+  Order givenFirst = order;
+  std::ranges::stable_partition(givenFirst,
+                                [&](int32_t index) { return problem.items[index].offset.has_value(); });
+  for (const int32_t index : givenFirst) {
     const Item &item = problem.items[index];
-    const int64_t offset = occupancy.lowestHole(item);
+    const int64_t offset = item.offset ? item.offset->count : occupancy.lowestHole(item);
     occupancy.take(item.span, {offset, offset + item.size});
     layout.offsets[index] = offset;
     layout.height = std::max(layout.height, offset + item.size);

@@ -40,7 +40,7 @@ std::vector<double> score(const Problem &problem, const Recipe &recipe) {
 
   std::vector<double> scores;
   scores.reserve(problem.items.size());
-  for (const auto &[span, size] : problem.items) {
+  for (const auto &[span, size, offset] : problem.items) {
     const double logLength = std::log(span.length());
     if (span.length() > recipe.longShare * problem.sections())
       scores.push_back(2 * kBonus + logLength);
@@ -101,7 +101,7 @@ GreedyPacker::Scores GreedyPacker::shiftKinds() {
   llvm::DenseMap<std::pair<int64_t, int>, double> shifts;
   Scores shifted = scores;
   for (size_t i = 0; i < shifted.size(); ++i) {
-    const auto [span, size] = problem.items[i];
+    const auto &[span, size, offset] = problem.items[i];
     const int kind =
         (span.length() > kShortLength) + 2 * (span.lower > peakSection) + 4 * (span.upper > peakSection);
     const auto [shift, isNew] = shifts.try_emplace({size, kind}, 0);

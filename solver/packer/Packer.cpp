@@ -23,8 +23,8 @@ constexpr int64_t kQuickDescents = 6, kSqueezeDescents = 30;
 
 template <typename Keep> Problem select(const Problem &problem, Keep keep) {
   std::vector<Block> blocks;
-  for (const auto &[span, size] : problem.items)
-    blocks.push_back({span.lower, span.upper, {keep(size) ? size : 0}});
+  for (const Item &item : problem.items)
+    blocks.push_back(keep(item) ? item.asBlock() : Block{});
   return makeProblem(blocks);
 }
 
@@ -33,9 +33,10 @@ template <typename Keep> Problem select(const Problem &problem, Keep keep) {
 Problem removeDust(const Problem &problem) {
   const int64_t negligible = problem.peak / 500;
   int64_t largest = negligible;
-  while (select(problem, [&](int64_t size) { return size <= largest; }).peak > negligible)
+  while (select(problem, [&](const Item &item) { return item.size <= largest && !item.offset; }).peak >
+         negligible)
     largest /= 4;
-  return select(problem, [&](int64_t size) { return size > largest; });
+  return select(problem, [&](const Item &item) { return item.size > largest || item.offset; });
 }
 
 /// Shares work among the greedy passes and the two searches, for one independent part of a problem.
@@ -125,7 +126,9 @@ private:
 /// Stacks the blocks that overlap all others, which loses nothing, and returns the other blocks' problem.
 /// Without them, the rest often falls into independent parts.
 Problem stackPermanentBlocks(llvm::ArrayRef<Block> blocks, Packing &packing) {
-  const Problem whole = makeProblem(blocks);
+  Problem whole = makeProblem(blocks);
+  if (std::ranges::any_of(blocks, [](const Block &block) { return block.offset.has_value(); }))
+    return whole;
   std::vector<Block> rest(blocks.begin(), blocks.end());
   for (size_t i = 0; i < whole.items.size(); ++i) {
     if (whole.items[i].span.length() < whole.sections())

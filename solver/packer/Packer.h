@@ -6,6 +6,7 @@
 
 #include <llvm/ADT/ArrayRef.h>
 
+#include <optional>
 #include <vector>
 
 namespace memopt::solver {
@@ -14,6 +15,7 @@ namespace memopt::solver {
 struct Block {
   int64_t lower = 0, upper = 0;
   Bytes size;
+  std::optional<Bytes> offset; ///< If set, the packer does not choose it. Such blocks must not collide.
 };
 
 struct Packing {

@@ -23,6 +23,18 @@ PartialLayout::PartialLayout(const Problem &problem)
     liveIn[section] = live;
     work += std::ssize(live);
   }
+  const std::vector<int64_t> floors = problem.floors();
+  if (std::ranges::all_of(floors, std::logical_not()))
+    return;
+  for (size_t item = 0; item < offsets.size(); ++item) {
+    const auto &[span, size, given] = problem.items[item];
+    minOffsets[item] = given ? kPlaced : *std::max_element(&floors[span.lower], &floors[span.upper - 1] + 1);
+    offsets[item] = given.value_or(Bytes{}).count;
+    if (given)
+      setSections(span, 0, -size);
+  }
+  for (int32_t section = 0; section < problem.sections(); ++section)
+    sections[section].floor = floors[section];
 }
 
 bool PartialLayout::isPlaced(int32_t item) const { return minOffsets[item] == kPlaced; }
@@ -85,7 +97,7 @@ std::optional<Conflict> PartialLayout::place(int32_t item) {
 }
 
 std::optional<Conflict> PartialLayout::defer(int32_t item, Span valley) {
-  const auto [span, size] = problem.items[item];
+  const auto &[span, size, given] = problem.items[item];
   // An identical item would only repeat what was tried with this one.
   for (const int32_t twin : problem.startingIn({span.lower, span.lower + 1}))
     if (isCandidate(twin, valley) && problem.items[twin].span == span && problem.items[twin].size == size)
@@ -130,7 +142,7 @@ void PartialLayout::requireSupport(int32_t item, Span valley) {
     if (other == item || isPlaced(other))
       return;
     // Higher floors further away are ignored, so that conflicts stay local.
-    const auto [span, size] = problem.items[other];
+    const auto &[span, size, given] = problem.items[other];
     const int64_t offset = std::max(sections[std::max(span.lower, valley.lower - 1)].floor,
                                     sections[std::min(span.upper - 1, valley.upper)].floor);
     lowestTop = std::min(lowestTop, offset + size);

@@ -14,7 +14,7 @@ Problem makeProblem(llvm::ArrayRef<Block> blocks) {
   Problem problem{.firstItems = {0}};
   for (auto [time, block] : starts) {
     ends.emplace_back(blocks[block].upper, problem.items.size());
-    problem.items.push_back({.size = blocks[block].size.count});
+    problem.items.push_back({.size = blocks[block].size.count, .offset = blocks[block].offset});
     problem.origins.push_back(block);
   }
   std::sort(ends.begin(), ends.end());
@@ -39,13 +39,21 @@ Problem makeProblem(llvm::ArrayRef<Block> blocks) {
   return problem;
 }
 
+std::vector<int64_t> Problem::floors() const {
+  std::vector<int64_t> tops(sections());
+  for (const auto &[span, size, offset] : items)
+    for (int32_t section = span.lower; offset && section < span.upper; ++section)
+      tops[section] = std::max(tops[section], offset->count + size);
+  return tops;
+}
+
 std::vector<Problem> splitInTime(const Problem &problem) {
   std::vector<Problem> parts;
   std::vector<Block> blocks;
   int32_t reach = 0;
   for (size_t next = 1; next <= problem.items.size(); ++next) {
     const Item &item = problem.items[next - 1];
-    blocks.push_back({item.span.lower, item.span.upper, {item.size}});
+    blocks.push_back(item.asBlock());
     reach = std::max(reach, item.span.upper);
     if (next < problem.items.size() && problem.items[next].span.lower < reach)
       continue;

@@ -29,6 +29,9 @@ struct Span {
 struct Item {
   Span span;
   int64_t size = 0;
+  std::optional<Bytes> offset; ///< As in `Block`.
+
+  Block asBlock() const { return {span.lower, span.upper, {size}, offset}; }
 };
 
 struct Problem {
@@ -39,6 +42,9 @@ struct Problem {
   int64_t peak = 0;
 
   int32_t sections() const { return static_cast<int32_t>(loads.size()); }
+
+  /// Per section, the top of the items whose offsets are given. Only first fit uses the holes among those.
+  std::vector<int64_t> floors() const;
 
   /// The indices of the items that start within `span`.
   auto startingIn(Span span) const { return llvm::seq(firstItems[span.lower], firstItems[span.upper]); }

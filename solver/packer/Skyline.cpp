@@ -80,8 +80,11 @@ public:
     int64_t height;
   };
 
-  explicit Skyline(int32_t sections) : ends(sections), starts(sections + 1), heights(sections) {
-    add({0, sections, 0});
+  explicit Skyline(llvm::ArrayRef<int64_t> floors)
+      : ends(floors.size()), starts(floors.size() + 1), heights(floors.size()) {
+    for (int32_t lower = 0, upper = 1; upper <= std::ssize(floors); ++upper)
+      if (upper == std::ssize(floors) || floors[upper] != floors[lower])
+        add({std::exchange(lower, upper), upper, floors[upper - 1]});
   }
 
   /// The caller must `raise` some part of the result.
@@ -146,8 +149,18 @@ Layout fillSkyline(const Problem &problem, const Order &order) {
   if (problem.items.empty())
     return layout;
   Waiting waiting(problem, order);
-  Skyline skyline(problem.sections());
-  for (size_t placed = 0; placed < order.size();) {
+  Skyline skyline(problem.floors());
+  size_t placed = 0;
+  const auto place = [&](int32_t index, int64_t offset) {
+    layout.offsets[index] = offset;
+    layout.height = std::max(layout.height, offset + problem.items[index].size);
+    waiting.remove(index);
+    ++placed;
+  };
+  for (const int32_t index : order)
+    if (const std::optional<Bytes> given = problem.items[index].offset)
+      place(index, given->count);
+  while (placed < order.size()) {
     const Skyline::Stretch stretch = skyline.takeLowest();
     const int32_t rank = waiting.bestWithin(stretch.lower, stretch.upper);
     if (rank == kNone) {
@@ -155,11 +168,8 @@ Layout fillSkyline(const Problem &problem, const Order &order) {
       continue;
     }
     const Item &item = problem.items[order[rank]];
-    layout.offsets[order[rank]] = stretch.height;
-    layout.height = std::max(layout.height, stretch.height + item.size);
     skyline.raise(stretch, {item.span.lower, item.span.upper, stretch.height + item.size});
-    waiting.remove(order[rank]);
-    ++placed;
+    place(order[rank], stretch.height);
   }
   return layout;
 }

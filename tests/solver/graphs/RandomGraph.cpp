@@ -43,7 +43,7 @@ private:
     if (!parameters.empty() && oneIn(6))
       return recent(parameters);
     const WeightFormat format = oneIn(3) ? WeightFormat::F32 : WeightFormat::SplitBF16;
-    const bool frozen = !options.trains || oneIn(6);
+    const bool frozen = !options.trains || oneIn(6) != options.mostlyFrozen;
     parameters.push_back(builder.parameter(someSize(), frozen ? std::nullopt : std::optional(format)));
     if (!frozen)
       trainable.push_back(parameters.back());

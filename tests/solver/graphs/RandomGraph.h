@@ -12,6 +12,7 @@ struct RandomGraphOptions {
   bool trains = true;
   passes::UpdateOptions update;
   Seat seat;
+  bool mostlyFrozen = false;
 };
 
 ir::Graph randomGraph(uint32_t seed, const RandomGraphOptions &options);

@@ -95,6 +95,30 @@ TEST(Packer, EachMethodAloneIsValid) {
   }
 }
 
+TEST(Packer, EachMethodKeepsGivenOffsets) {
+  for (uint32_t seed = 0; seed < 200; ++seed) {
+    std::vector<Block> blocks = saturatedBlocks(seed, 30, 100, 30);
+    const size_t given = blocks.size();
+    for (int64_t level = 0; level < 4; ++level) { // They need not be nested, nor touch.
+      const Bytes offset{level * (20 + seed % 2)};
+      blocks.push_back({0, 1 + (seed + 5 * level) % 14, {20}, offset});
+      blocks.push_back({15 + (seed / 3 + 4 * level) % 14, 34, {20}, offset});
+    }
+    const packing::Problem problem = packing::makeProblem(blocks);
+    const packing::Order order = packing::orderByScore(std::vector<double>(problem.items.size()));
+    const auto rough = packing::LayoutSearch(problem).fitRoughly(problem.peak, 10 * problem.peak, kAmpleWork);
+    ASSERT_TRUE(rough) << "seed " << seed;
+    std::vector<Packing> packings{pack(blocks, livePeak(blocks), 0.002)};
+    for (const packing::Layout &layout : {fillSkyline(problem, order), fitFirst(problem, order), *rough})
+      packings.push_back(toPacking(blocks, problem, layout));
+    for (const Packing &packing : packings) {
+      EXPECT_EQ(findFault(blocks, packing), "") << "seed " << seed;
+      for (size_t index = given; index < blocks.size(); ++index)
+        EXPECT_EQ(packing.offsets[index], blocks[index].offset) << "seed " << seed;
+    }
+  }
+}
+
 TEST(Packer, FitsExactlyWhenBruteForceDoes) {
   constexpr Bytes kLoad{7};
   int impossible = 0;
