@@ -290,6 +290,8 @@ Compiled Compiler::solve(Rung rung) {
   compiled.movedResidents = rung.kind.ownResidents || addsResidents;
   if (compiled.movedResidents)
     ladder.dropPlans();
+  if (!search.residents)
+    carryOffsets = ir::carryOffsetsOf(compiled.planned);
   rung.solved = compiled;
 
   ir::Graph logical = std::move(compiled.captured.graph);
@@ -478,6 +480,7 @@ passes::PlanRequest Compiler::requestFor(const Compiled &compiled, const StepKin
   request.hostBudget = hostBudgetFor(compiled.captured.graph, compiled.footprint);
   request.stagesState = true;
   request.savings = store.expectedSavings();
+  request.carryOffsets = carryOffsets;
   return request;
 }
 

@@ -64,6 +64,8 @@ public:
   /// Frees host memory, at the cost of solving some shapes again.
   void forgetOldPlans();
 
+  bool carriesWeights() const { return !carryOffsets.empty(); }
+
   /// How often the solver has searched for a plan.
   int64_t solverRuns() const { return searches; }
   int64_t plansFromTemplates() const { return instances; }
@@ -157,6 +159,7 @@ private:
   Progress progress{options.progress};
   Ladder ladder;
   Templates templates;
+  ir::CarryOffsets carryOffsets; ///< Of the plan that has chosen the residents. Later plans share both.
   int64_t instances = 0;
   frontend::AsGiven asGiven; ///< What recordings have needed so far, so that the model seldom runs twice.
   Bytes smallestBatch{INT64_MAX}; ///< Of those that were captured for training.

@@ -87,6 +87,7 @@ std::optional<Compiled> Compiler::fitLowered(Lowered &step, Rung &rung) {
       static_cast<double>(size.count) > kWorthOwnPlan * static_cast<double>(room.count))
     return fitted;
   Compiled candidate{.request = plan->request, .footprint = plan->footprint, .tiles = plan->tiles};
+  candidate.request.carryOffsets = carryOffsets;
   candidate.request.constraints.deferredUpdates = passes::deferredUpdates(plan->planned);
   candidate.captured.graph = passes::withRoomToGrow(logical, plan->captured.graph, kHeadroom);
   const Bytes grown = passes::batchBytes(candidate.captured.graph);

@@ -39,7 +39,7 @@ using Json = nlohmann::json;
 constexpr int kFormatVersion = 1, kVersionWithEncodings = 2;
 
 /// Raise it when the solver finds better plans, so that those on disk are searched for again.
-constexpr int kSolverVersion = 1;
+constexpr int kSolverVersion = 2;
 
 std::string checksum(llvm::StringRef text) { return llvm::utohexstr(llvm::xxHash64(text)); }
 
@@ -130,6 +130,8 @@ std::string keyOfSearch(const ir::Graph &logical, const passes::PlanRequest &req
     key.push_back({resident.role, resident.name, resident.resident->count, resident.size.count});
   for (const auto &[name, saving] : request.savings)
     key.push_back({name, saving.count});
+  for (const auto &[name, offset] : request.residents ? request.carryOffsets : ir::CarryOffsets{})
+    key.push_back({offset.count, name});
   return key.dump();
 }
 

@@ -92,36 +92,42 @@ bool PlannedEngine::hasRoomLike(const Precedent &precedent, llvm::ArrayRef<at::T
          static_cast<double>(pool.heap().room(direct->heapStart).count);
 }
 
-/// Weights that are not resident get half of the arena's free part, and the heap the rest.
+/// Weights that are not resident get half of the arena's free part, and the heap the rest. Where plans carry
+/// weights, few are resident, so they get more.
+Bytes PlannedEngine::roomForWeights() const {
+  const int64_t quarters = (pool.arenaSize() - store.residentsEnd()).count / 4 / kAlignment.count;
+  return kAlignment * (quarters * (compiler.carriesWeights() ? 3 : 2));
+}
+
+/// The residents that lie beyond `end` go to the host, if that has room for them.
+void PlannedEngine::evictResidentsBeyond(Bytes end) {
+  std::vector<ir::Buffer> residents = store.residents();
+  Bytes leaving;
+  for (ir::Buffer &buffer : residents) {
+    if (*buffer.resident + aligned(buffer.size) > end) {
+      buffer.resident.reset();
+      leaving += buffer.size;
+    }
+  }
+  if (leaving > Bytes{} && leaving <= pool.freeHostMemory()) {
+    runner.dropExecutors();
+    store.arrange(residents);
+  }
+}
+
 void PlannedEngine::startDirectCalls(const Precedent &precedent) {
   settle();
   runner.lendArena();
   pool.caches().dropIdle();
-  std::vector<ir::Buffer> residents = store.residents();
+  const std::vector<ir::Buffer> residents = store.residents();
   std::vector<Bytes> streamed;
   for (const ir::Chunk &chunk : store.layout().chunks)
     if (llvm::is_contained(precedent.chunks, chunk.name) &&
         std::ranges::count(residents, chunk.name, &ir::Buffer::name) == 0)
       streamed.push_back(chunk.size);
-  const bool streams = !streamed.empty();
-  const auto ringSize = [this] {
-    return Bytes{(pool.arenaSize() - store.residentsEnd()).count / 2 / kAlignment.count * kAlignment.count};
-  };
-  if (streams && !mostlyFit(streamed, ringSize()) && store.diskBytes() == Bytes{}) {
-    const Bytes end = pool.arenaSize() - roomForStreaming(streamed, pool.arenaSize());
-    Bytes leaving;
-    for (ir::Buffer &buffer : residents) {
-      if (*buffer.resident + aligned(buffer.size) > end) {
-        buffer.resident.reset();
-        leaving += buffer.size;
-      }
-    }
-    if (leaving > Bytes{} && leaving <= pool.freeHostMemory()) {
-      runner.dropExecutors();
-      store.arrange(residents);
-    }
-  }
-  direct = DirectRun::start(context, streams ? ringSize() : Bytes{});
+  if (!streamed.empty() && !mostlyFit(streamed, roomForWeights()) && store.diskBytes() == Bytes{})
+    evictResidentsBeyond(pool.arenaSize() - roomForStreaming(streamed, pool.arenaSize()));
+  direct = DirectRun::start(context, streamed.empty() ? Bytes{} : roomForWeights());
 }
 
 bool PlannedEngine::callDirectly(Precedent &precedent, llvm::ArrayRef<at::Tensor> inputs,

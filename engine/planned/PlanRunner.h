@@ -23,8 +23,11 @@ public:
   void prepare(const PlanPtr &plan);
   void dropExecutors();
 
-  /// The profiler is about to use the arena.
-  void lendArena() { inArena.reset(); }
+  /// The profiler or a direct call is about to use the arena.
+  void lendArena() {
+    inArena.reset();
+    model.store.carried.clear();
+  }
 
   /// Starts a run of the active `plan`, which also makes the updates that its last run deferred. Inputs go
   /// to their homes, unless they are `outside`.

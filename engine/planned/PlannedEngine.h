@@ -131,6 +131,8 @@ private:
 
   bool hasRoomLike(const Precedent &precedent, llvm::ArrayRef<at::Tensor> inputs,
                    llvm::ArrayRef<at::Tensor> caches) const;
+  Bytes roomForWeights() const;
+  void evictResidentsBeyond(Bytes end);
   void startDirectCalls(const Precedent &precedent);
   void endDirectCalls();
 

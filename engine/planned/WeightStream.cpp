@@ -2,21 +2,68 @@
 
 #include "runtime/DataAccess.h"
 #include "support/Failure.h"
+#include "support/Ranges.h"
 
 namespace memopt::engine {
 
+namespace {
+
+/// The ring keeps room for this many of its largest chunk, so that the link never waits.
+constexpr int64_t kChunksInRing = 4;
+
+Bytes roomOf(const WeightStream::Chunk *chunk) { return aligned(chunk->buffer.size); }
+
+} // namespace
+
 void WeightStream::follow(std::vector<const Chunk *> chunks) {
-  std::erase_if(chunks,
-                [this](const Chunk *chunk) { return aligned(chunk->buffer.size) > largestIn(ringSize); });
-  if (chunks == order)
+  std::erase_if(chunks, [this](const Chunk *chunk) { return roomOf(chunk) > largestIn(room); });
+  if (chunks == followed)
     return;
+  for (const auto &[chunk, place] : std::exchange(held, {}))
+    pointAtHome(*chunk);
   release(fetched.size());
-  order = std::move(chunks);
+  order = followed = std::move(chunks);
   next = 0;
+  hold();
   fetchAhead();
 }
 
+/// Takes them from all along the order, so that the others' copies overlap their kernels.
+void WeightStream::hold() {
+  const Bytes total = sumOf(order, roomOf);
+  const Bytes least = total <= room ? Bytes{} : largestOf(order, roomOf) * kChunksInRing;
+  const double share = static_cast<double>((room - least).count) / static_cast<double>(total.count);
+  ringSize = room;
+  double owed = 0;
+  for (const Chunk *chunk : order) {
+    owed += share * static_cast<double>(roomOf(chunk).count);
+    if (owed < static_cast<double>(roomOf(chunk).count) || ringSize - roomOf(chunk) < least ||
+        held.contains(chunk))
+      continue;
+    owed -= static_cast<double>(roomOf(chunk).count);
+    held[chunk] = fetch(*chunk, ringSize -= roomOf(chunk));
+  }
+  std::erase_if(order, [this](const Chunk *chunk) { return held.contains(chunk); });
+}
+
+WeightStream::Fetched WeightStream::fetch(const Chunk &chunk, Bytes offset) {
+  const runtime::HostHome home = chunk.home();
+  home.fetch(device, Lane::ToDevice, ring + offset.count, chunk.buffer.size);
+  return {&chunk, offset, device.record(Lane::ToDevice, false), home.layout};
+}
+
+void WeightStream::receive(Fetched &arriving) {
+  device.wait(Lane::Compute, *std::exchange(arriving.arrival, nullptr));
+  runtime::expandOnDevice(device, arriving.layout, ring + arriving.offset.count);
+  point(*arriving.chunk, ring + arriving.offset.count);
+}
+
 void WeightStream::use(const Chunk &chunk) {
+  if (const auto kept = held.find(&chunk); kept != held.end()) {
+    if (kept->second.arrival)
+      receive(kept->second);
+    return;
+  }
   const auto find = [&] { return std::ranges::find(fetched, &chunk, &Fetched::chunk); };
   if (find() == fetched.end()) {
     if (order.empty() || order[next] != &chunk)
@@ -27,9 +74,7 @@ void WeightStream::use(const Chunk &chunk) {
   const auto found = find();
   if (!found->arrival)
     return;
-  device.wait(Lane::Compute, *std::exchange(found->arrival, nullptr));
-  runtime::expandOnDevice(device, found->layout, ring + found->offset.count);
-  point(chunk, ring + found->offset.count);
+  receive(*found);
   // The one before stays, since the uses of neighbours may alternate.
   if (const ptrdiff_t before = found - fetched.begin(); before > 1) {
     release(before - 1);
@@ -38,6 +83,8 @@ void WeightStream::use(const Chunk &chunk) {
 }
 
 bool WeightStream::pointsIntoRing(const Chunk &chunk) const {
+  if (const auto kept = held.find(&chunk); kept != held.end())
+    return !kept->second.arrival;
   const auto found = std::ranges::find(fetched, &chunk, &Fetched::chunk);
   return found != fetched.end() && !found->arrival;
 }
@@ -92,9 +139,7 @@ void WeightStream::fetchAhead() {
     };
     if (std::ranges::any_of(fetched, isInTheWay))
       return;
-    const runtime::HostHome home = chunk.home();
-    home.fetch(device, Lane::ToDevice, ring + offset.count, size);
-    fetched.push_back({&chunk, offset, device.record(Lane::ToDevice, false), home.layout});
+    fetched.push_back(fetch(chunk, offset));
   }
 }
 

@@ -1,7 +1,7 @@
 /// \file
 /// Brings the weights that are not resident through a ring in the arena, ahead of the direct calls that read
 /// them. It goes round the order in which a plan fetched them, so the next token's first weights come while
-/// the last token is being chosen.
+/// the last token is being chosen. Room that the ring does not need holds some of the weights for good.
 ///
 /// A weight's tensor points into the ring only from its first use until it gives way to another. Otherwise it
 /// points at its home in pinned memory, so a call that strays from the order is slow, but right. While that
@@ -32,8 +32,8 @@ public:
   /// A larger chunk is read at its home.
   static Bytes largestIn(Bytes ring) { return {ring.count / 2}; }
 
-  WeightStream(runtime::Store &store, std::byte *ring, Bytes ringSize)
-      : store(store), device(store.pool.device()), ring(ring), ringSize(ringSize) {}
+  WeightStream(runtime::Store &store, std::byte *ring, Bytes room)
+      : store(store), device(store.pool.device()), ring(ring), room(room) {}
   WeightStream(const WeightStream &) = delete;
   WeightStream &operator=(const WeightStream &) = delete;
   ~WeightStream() { device.drain(); }
@@ -62,16 +62,21 @@ private:
 
   void point(const Chunk &chunk, std::byte *start) const;
   bool pointsIntoRing(const Chunk &chunk) const;
+  void hold();
+  Fetched fetch(const Chunk &chunk, Bytes offset);
+  void receive(Fetched &arriving);
   void release(size_t count);
   void fetchAhead();
 
   runtime::Store &store;
   runtime::Device &device;
   std::byte *ring;
-  Bytes ringSize;
-  std::vector<const Chunk *> order;
-  size_t next = 0; ///< In `order`.
+  Bytes room, ringSize; ///< The chunks that are held lie between the two.
+  std::vector<const Chunk *> followed;
+  std::vector<const Chunk *> order; ///< The same without those that are held.
+  size_t next = 0;                  ///< In `order`.
   std::deque<Fetched> fetched;
+  std::map<const Chunk *, Fetched> held;
 };
 
 } // namespace memopt::engine

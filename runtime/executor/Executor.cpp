@@ -63,8 +63,8 @@ Bytes spillSizeWith(const ir::Graph &plan, const ir::SharedSpill &shared) {
 } // namespace
 
 Executor::Executor(const ir::Graph &plan, Store &store, bool useRecordings)
-    : plan(plan), store(store), device(store.pool.device()), homes(plan.buffers.size()),
-      compressibleHomes(plan.buffers.size()), fetched(plan.buffers.size()) {
+    : plan(plan), store(store), device(store.pool.device()), carried(ir::findCarried(plan)),
+      homes(plan.buffers.size()), compressibleHomes(plan.buffers.size()), fetched(plan.buffers.size()) {
   findHomes();
   std::vector<Task> tasks = placeTasks();
   findStops(tasks);
@@ -111,10 +111,14 @@ void Executor::findHomes() {
 
 void Executor::loadConstants() {
   const std::shared_ptr<void> active = device.activate();
-  for (const ir::Buffer &buffer : plan.buffers)
-    if (buffer.role == ir::Role::Constant && buffer.resident)
-      device.copy(Lane::Compute, Direction::ToDevice, store.pool.arena() + buffer.resident->count,
-                  store.hostCopy(buffer).get(), buffer.size);
+  for (const ir::Buffer &buffer : plan.buffers) {
+    if (buffer.role != ir::Role::Constant || !buffer.resident)
+      continue;
+    std::erase_if(store.carried,
+                  [&](const auto &weight) { return weight.second < *buffer.resident + buffer.size; });
+    device.copy(Lane::Compute, Direction::ToDevice, store.pool.arena() + buffer.resident->count,
+                store.hostCopy(buffer).get(), buffer.size);
+  }
 }
 
 std::vector<Executor::Task> Executor::placeTasks() {
@@ -172,7 +176,7 @@ void Executor::addPoisons(std::vector<Task> &tasks) const {
     if (node.lane != Lane::Host)
       for (ir::BufferId id : buffersOf(node))
         lastUse[id][indexOf(node.lane)] = &task;
-    if (node.kind != NodeKind::Free)
+    if (node.kind != NodeKind::Free || std::ranges::count(carried, node.id, &ir::Carried::free) > 0)
       continue;
     auto poison = std::make_shared<Poison>();
     poison->start = task.onDevice;
@@ -266,6 +270,11 @@ std::byte *Executor::home(llvm::StringRef name) const {
 void Executor::begin(Parts parts, std::vector<ir::Span> *trace, bool idle) {
   assert(!run);
   run = Run{parts, trace, idle};
+  const ir::CarryOffsets left = std::exchange(store.carried, {});
+  for (const ir::Carried &weight : carried)
+    if (const auto found = left.find(plan.buffers[weight.buffer].name);
+        found != left.end() && found->second == weight.offset)
+      run->needless.insert(weight.fetch);
 }
 
 void Executor::runTo(Stop stop, const Outside &outside, std::optional<Pause> pause) {
@@ -345,6 +354,9 @@ void Executor::end() {
   store.requireSoundDisk();
   if (ended.failure)
     std::rethrow_exception(ended.failure);
+  if ((ended.parts & kModel) == kModel && !ended.idle)
+    for (const ir::Carried &weight : carried)
+      store.carried[plan.buffers[weight.buffer].name] = weight.offset;
   for (const Timed &span : ended.timed)
     ended.trace->push_back(
         {span.node, device.between(*ended.origin, *span.start), device.between(*ended.origin, *span.end)});
@@ -379,6 +391,8 @@ void Executor::runBatch(Batch &batch) {
 void Executor::runCopy(const Task &task) {
   const ir::Node &node = *task.node;
   const ir::Buffer &buffer = plan.buffers[node.buffer];
+  if (run->needless.contains(node.id))
+    return;
   if (buffer.onDisk)
     return store.copyWithDisk(node.lane,
                               node.kind == NodeKind::Prefetch ? Direction::ToDevice : Direction::ToHost,

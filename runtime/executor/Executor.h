@@ -148,7 +148,11 @@ private:
     std::set<ir::BufferId> delivered;                                     ///< Outputs that have gone outside.
     std::vector<std::unique_ptr<Event>> outsideFetches;                   ///< Since the last stop.
     bool hasDelivered = false;                                            ///< Since the last stop.
-    std::unordered_map<ir::BufferId, compression::Layout> unexpanded;     ///< As each was fetched.
+    std::optional<Outside> earlyBackward;
+    bool hasPassedStop = false;
+    std::unique_ptr<Event> delivery; ///< Of the outputs at the stop that it has passed.
+    std::unordered_map<ir::BufferId, compression::Layout> unexpanded; ///< As each was fetched.
+    std::set<ir::NodeId> needless; ///< The prefetches of weights that the last run has left in place.
     std::unique_ptr<Event> origin;
     std::vector<Timed> timed;
     std::exception_ptr failure;
@@ -178,6 +182,7 @@ private:
   const ir::Graph &plan;
   Store &store;
   Device &device;
+  std::vector<ir::Carried> carried;
   std::vector<Memory> homes; ///< By buffer.
   /// The same for frozen weights that the plan only fetches, and whose form the store may change between
   /// runs.

@@ -39,6 +39,7 @@ void Store::resizeArena(Bytes size) {
   for (auto &[key, entry] : entries)
     if (entry.buffer.resident)
       leaveDevice(entry);
+  carried.clear();
   pool.replaceArena(size);
 }
 
@@ -80,6 +81,7 @@ void Store::redescribe(const StateTensor &parameter) {
 }
 
 void Store::clear() {
+  carried.clear();
   diskQueue.reset();
   ringBytes = {};
   weightFiles.clear();
@@ -272,6 +274,7 @@ void Store::moveToDevice(Entry &entry, Bytes offset) {
     load(entry, staging.get());
     entry.initialise = nullptr;
   }
+  carried.clear();
   entry.buffer.resident = offset;
   entry.streams = false;
   const HostHome old = std::exchange(entry.host, {});
@@ -299,6 +302,7 @@ void Store::shiftResidents(const std::map<const Entry *, Bytes> &wanted) {
       leaveDevice(entry);
       continue;
     }
+    carried.clear();
     transfer(Direction::ToHost, entry, pool.arena() + step.to->count);
     entry.buffer.resident = step.to;
   }
@@ -419,6 +423,8 @@ void Store::access(Role role, const std::string &name, bool writes, UseData use)
     diskQueue->finish();
   const auto own = [&](const std::string &ownName, bool changes, UseData useOwn) {
     Entry &entry = entries.at({role, ownName});
+    if (changes)
+      carried.erase(ownName);
     if (changes && entry.initialise)
       leaveDevice(entry);
     const Memory data = contents(entry);

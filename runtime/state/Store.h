@@ -4,6 +4,7 @@
 /// Every method expects idle lanes and leaves them idle.
 #pragma once
 
+#include "ir/Carry.h"
 #include "ir/ChunkLayout.h"
 #include "runtime/device/DiskQueue.h"
 #include "runtime/state/HostHome.h"
@@ -28,6 +29,10 @@ public:
   static bool holds(ir::Role role);
 
   MemoryPool &pool;
+
+  /// The copies of weights that the last run has left in the arena. The store drops those that it outdates or
+  /// overwrites itself, and so must any other user of the arena.
+  ir::CarryOffsets carried;
 
   Ranks *ranks() const { return group.get(); }
 
