@@ -144,6 +144,14 @@ void PlanRunner::begin(Plan &plan, const Inputs &inputs, runtime::Parts parts,
                        ranks.share().isIdle());
 }
 
+/// The inputs are still at their homes, and the caller has the results.
+void PlanRunner::repeatForward(Plan &plan, runtime::Parts parts) {
+  plan.executor->abandon();
+  writeControls(plan);
+  plan.executor->begin(parts);
+  runTo(plan, runtime::Stop::AfterForward);
+}
+
 void PlanRunner::beginUpdate(const PlanPtr &plan, double squares) {
   activate(plan);
   writeControls(*plan); // Another plan may have used their homes since.

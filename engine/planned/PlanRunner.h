@@ -33,6 +33,8 @@ public:
   /// to their homes, unless they are `outside`.
   void begin(Plan &plan, const Inputs &inputs, runtime::Parts parts,
              const runtime::Executor::Outside &outside);
+  /// Ends a run that has started its backward pass early, and takes another to the end of its forward pass.
+  void repeatForward(Plan &plan, runtime::Parts parts);
   /// Starts a run of the update alone. `squares` is the squared norm of the gradients in the store.
   void beginUpdate(const PlanPtr &plan, double squares);
   void runTo(Plan &plan, runtime::Stop stop, const runtime::Executor::Outside &outside = {},

@@ -221,14 +221,17 @@ void PlannedEngine::applyEffectsOfForward(const Plan &plan) {
 
 ForwardResult PlannedEngine::evaluate(const Inputs &inputs, Purpose purpose, bool onDevice) {
   interrupt();
-  const RecordingPtr recording =
-      compiler.source().runsInEveryCall() ? recordForward(inputs, inputs, purpose) : nullptr;
-  const PlanPtr plan = planFor(inputs, purpose, std::nullopt, recording.get());
+  if (compiler.source().runsInEveryCall())
+    return evaluateRecorded(inputs, purpose, onDevice);
+  const PlanPtr plan = planFor(inputs, purpose);
+  return finishEvaluation(launch(plan, inputs, runtime::kModel, Stop::End, onDevice, {}), plan, nullptr);
+}
+
+ForwardResult PlannedEngine::finishEvaluation(const c10::IValue &result, const PlanPtr &plan,
+                                              RecordingPtr recording) {
   lastEvaluation = plan;
-  const c10::IValue result =
-      launch(plan, recording ? recording->inputs() : inputs, runtime::kModel, Stop::End, onDevice, {});
   return finishForward(ranks.share().isIdle() ? withoutRows(result, ranks.share()) : result, *plan,
-                       recording);
+                       std::move(recording));
 }
 
 /// A second batch has come for one update. The other plans have narrow gradients, or keep room for them.
@@ -342,8 +345,11 @@ std::vector<at::Tensor> PlannedEngine::resumeBackward(const std::vector<at::Tens
   }
 
   try {
+    if (recording && captured.seeded.size() == 1)
+      confirmEarlyBackward(gradients[captured.seeded.front()]);
     runner.writeControls(*plan);
-    plan->executor->refresh(ir::kControlsName);
+    if (!plan->executor->hasStartedBackward())
+      plan->executor->refresh(ir::kControlsName);
     startBackward(outside.addresses(), recording);
   } catch (...) {
     abandonUpdate();
@@ -365,7 +371,7 @@ std::vector<at::Tensor> PlannedEngine::resumeBackward(const std::vector<at::Tens
 /// Takes a run that has paused to its stop.
 void PlannedEngine::queueRest() {
   launcher.stop();
-  if (!run || run->stop == Stop::End || !run->plan->executor->isPaused())
+  if (!run || !run->plan->executor || !run->plan->executor->isPaused())
     return;
   try {
     runner.runTo(*run->plan, run->stop);
@@ -414,8 +420,11 @@ void PlannedEngine::interrupt() {
   const std::optional<Run> ended = std::exchange(run, std::nullopt);
   if (ended && ended->stop == Stop::AfterBackward)
     step.squares = ended->plan->executor->endKeepingGradients(wide);
-  else if (ended && ended->stop == Stop::AfterForward)
-    ended->plan->executor->abandon();
+  if (!ended || ended->stop != Stop::AfterForward)
+    return;
+  if (ended->plan->executor->hasStartedBackward())
+    earlyBackward.noteWaste();
+  ended->plan->executor->abandon();
 }
 
 /// After a run that failed, and so has ended.

@@ -11,6 +11,7 @@
 #pragma once
 
 #include "engine/planned/DirectRun.h"
+#include "engine/planned/EarlyBackward.h"
 #include "engine/planned/Launcher.h"
 #include "engine/planned/OutsideMemory.h"
 #include "engine/planned/PlanRunner.h"
@@ -89,6 +90,13 @@ private:
     bool records = false;         ///< It records the call. The run is a guess, and is left paused.
   };
 
+  /// A call of a model that runs in every call.
+  struct RecordedCall {
+    RecordingPtr recording;
+    PlanPtr plan;                      ///< As from `planFor`.
+    std::optional<c10::IValue> result; ///< Set if the plan was guessed, and so has run.
+  };
+
   /// The batches of the coming update.
   struct StepState {
     PlanPtr plan;                 ///< The last one's, which can apply their gradients. Null if there is none.
@@ -117,9 +125,13 @@ private:
   bool isWorthPlanningAhead(const Inputs &next);
   void planAhead(const Inputs &next);
   c10::IValue startRun(const PlanPtr &plan, const Inputs &inputs, Purpose purpose, Overlap overlap);
+  ForwardResult finishEvaluation(const c10::IValue &result, const PlanPtr &plan, RecordingPtr recording);
   ForwardResult finishForward(c10::IValue result, const Plan &plan, RecordingPtr recording);
 
   ForwardResult forwardRecorded(const Inputs &inputs);
+  ForwardResult evaluateRecorded(const Inputs &inputs, Purpose purpose, bool onDevice);
+  RecordedCall recordBesideGuess(const Inputs &inputs, Purpose purpose, bool onDevice);
+  c10::IValue startGuess(const Speculation::Guess &guess, Inputs inputs, Purpose purpose);
   bool mayRunAhead() const;
   bool mayUseLauncher() const {
     return mayRunAhead() && !cache.hasSeenFlagsSet() && !launcher.hasMetOtherFlags();
@@ -127,7 +139,7 @@ private:
   void startDeferredUpdate();
   RecordingPtr recordForward(const Inputs &inputs, const Inputs &values, Purpose purpose);
   void recordBackward(frontend::Recording &recording, const StepKind &kind);
-  std::optional<Speculation::Guess> guessFor(const Speculation::Call &call);
+  std::optional<Speculation::Guess> guessFor(const Speculation::Call &call, Purpose purpose);
 
   bool hasRoomLike(const Precedent &precedent, llvm::ArrayRef<at::Tensor> inputs,
                    llvm::ArrayRef<at::Tensor> caches) const;
@@ -143,6 +155,8 @@ private:
                                          const RecordingPtr &recording);
   void applyEffectsOfForward(const Plan &plan);
   void widenFor(const PlanPtr &plan);
+  bool mayStartBackwardEarly(const Plan &plan) const;
+  void confirmEarlyBackward(const at::Tensor &gradient);
   void startBackward(const runtime::Executor::Outside &outside, const RecordingPtr &recording);
   std::shared_ptr<void> goOnWithBackward();
   void queueRest();
@@ -156,6 +170,7 @@ private:
   PlanRunner runner;
   Launcher launcher;
   Speculation speculation;
+  EarlyBackward earlyBackward;
   std::optional<Run> run;
   int64_t runs = 0;     ///< Numbers the forward passes.
   int64_t variants = 0; ///< The recordings that have differed from an earlier one of their shape.

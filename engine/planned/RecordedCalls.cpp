@@ -42,13 +42,44 @@ void PlannedEngine::recordBackward(frontend::Recording &recording, const StepKin
   });
 }
 
-std::optional<Speculation::Guess> PlannedEngine::guessFor(const Speculation::Call &call) {
+std::optional<Speculation::Guess> PlannedEngine::guessFor(const Speculation::Call &call, Purpose purpose) {
   std::optional<Speculation::Guess> guess = speculation.guess(call);
-  const bool movesGradients = guess && step.plan && (!wide || step.reached != guess->plan->updated);
-  if (!guess || movesGradients ||
-      !cache.find(call.key, [&](const Plan &plan) { return &plan == guess->plan.get(); }))
+  if (!guess || !cache.find(call.key, [&](const Plan &plan) { return &plan == guess->plan.get(); }))
     return std::nullopt;
-  return guess;
+  if (purpose != Purpose::Loop) // Its run waits for the device, so only the launcher can overlap it.
+    return mayUseLauncher() ? guess : std::nullopt;
+  const bool movesGradients = step.plan && (!wide || step.reached != guess->plan->updated);
+  return movesGradients ? std::nullopt : guess;
+}
+
+c10::IValue PlannedEngine::startGuess(const Speculation::Guess &guess, Inputs inputs, Purpose purpose) {
+  llvm::append_range(inputs, guess.outsideInputs);
+  const Overlap overlap{.records = mayUseLauncher()};
+  if (purpose != Purpose::Loop) {
+    c10::IValue result =
+        launch(guess.plan, inputs, runtime::kModel, runtime::Stop::End, /*onDevice=*/true, overlap);
+    run = Run{guess.plan, runtime::Stop::End};
+    return result;
+  }
+  c10::IValue result = startRun(guess.plan, inputs, purpose, overlap);
+  if (mayStartBackwardEarly(*guess.plan))
+    if (const auto seed = earlyBackward.guess(*guess.plan, control->controls()))
+      guess.plan->executor->allowEarlyBackward(*seed);
+  return result;
+}
+
+/// It pays where the device may finish the forward pass before the recording ends, whose time varies.
+bool PlannedEngine::mayStartBackwardEarly(const Plan &plan) const {
+  return mayUseLauncher() && !step.plan && habits.recording * 2 > plan.forwardTime;
+}
+
+void PlannedEngine::confirmEarlyBackward(const at::Tensor &gradient) {
+  Plan &plan = *run->plan;
+  const bool hasStarted = plan.executor->hasStartedBackward();
+  if (!hasStarted && (plan.uses == 0 || !mayStartBackwardEarly(plan)))
+    return;
+  if (!earlyBackward.confirm(gradient, control->controls(), hasStarted) && hasStarted)
+    runner.repeatForward(plan, runtime::kModel | (run->updates ? runtime::kUpdate : 0));
 }
 
 /// The CPU backend computes on this thread, so only its tests have something to gain.
@@ -98,67 +129,75 @@ std::shared_ptr<void> PlannedEngine::goOnWithBackward() {
   return run->plan->executor->isPaused() ? launcher.start(run->plan) : nullptr;
 }
 
-ForwardResult PlannedEngine::forwardRecorded(const Inputs &inputs) {
-  endDirectCalls();
+PlannedEngine::RecordedCall PlannedEngine::recordBesideGuess(const Inputs &inputs, Purpose purpose,
+                                                             bool onDevice) {
   std::shared_ptr<void> launching = goOnWithBackward();
-  constexpr Purpose kLoop = Purpose::Loop;
   const c10::Device device = pool.device().where();
   std::optional<Speculation::Call> call;
-  if (mayRunAhead())
-    call.emplace(cache.keyOf(inputs, kLoop, kindToPlan(kLoop), compiler.source()), inputs);
-  const std::optional<Speculation::Guess> guess = call ? guessFor(*call) : std::nullopt;
+  if (mayRunAhead() && onDevice)
+    call = speculation.describe(cache.keyOf(inputs, purpose, kindToPlan(purpose), compiler.source()), inputs);
+  const std::optional<Speculation::Guess> guess = call ? guessFor(*call, purpose) : std::nullopt;
 
   // Without a guess, the device goes on with the last backward pass while the model is recorded.
   if (guess || store.ranks())
     interrupt();
-  else
+  else if (purpose == Purpose::Loop)
     startDeferredUpdate();
 
-  c10::IValue result;
-  RecordingPtr recording;
-  PlanPtr plan;
-  {
-    const at::Tensor onDevice = runtime::randomState(device), onHost = runtime::randomState(c10::kCPU);
-    bool isRight = false;
-    const auto undo = llvm::make_scope_exit([&] {
-      if (!guess || isRight)
-        return;
-      runtime::setRandomState(device, onDevice);
-      runtime::setRandomState(c10::kCPU, onHost);
-    });
-    if (guess) {
-      Inputs guessed = inputs;
-      llvm::append_range(guessed, guess->outsideInputs);
-      try {
-        launching.reset();
-        result = startRun(guess->plan, guessed, kLoop, {.records = mayUseLauncher()});
-        if (run->plan->executor->isPaused())
-          launching = launcher.start(run->plan);
-      } catch (const std::exception
-                   &) { // NOLINT(bugprone-empty-catch): the right plan fails again, if it is this.
-      }
-      ++runs; // No earlier pass may take this run for its own.
+  RecordedCall made;
+  const at::Tensor ofDevice = runtime::randomState(device), ofHost = runtime::randomState(c10::kCPU);
+  bool isRight = false;
+  const auto undo = llvm::make_scope_exit([&] {
+    if (!guess || isRight)
+      return;
+    runtime::setRandomState(device, ofDevice);
+    runtime::setRandomState(c10::kCPU, ofHost);
+  });
+  if (guess) {
+    try {
+      launching.reset();
+      made.result = startGuess(*guess, inputs, purpose);
+      if (run->plan->executor->isPaused())
+        launching = launcher.start(run->plan);
+    } catch (const std::exception &) { // NOLINT(bugprone-empty-catch): if it is right, it fails again.
     }
-    const auto start = std::chrono::steady_clock::now();
-    recording = recordForward(inputs, call ? call->values : inputs, kLoop);
-    habits.recording = std::chrono::steady_clock::now() - start;
-    plan = planFor(inputs, kLoop, std::nullopt, recording.get());
-    queueRest();
-    isRight = guess && run && plan == run->plan && guess->isRight(*recording);
-    if (!isRight)
-      interrupt();
+    ++runs; // No earlier pass may take this run for its own.
   }
+  const auto start = std::chrono::steady_clock::now();
+  made.recording = recordForward(inputs, call ? call->values : inputs, purpose);
+  if (purpose == Purpose::Loop)
+    habits.recording = std::chrono::steady_clock::now() - start;
+  made.plan = planFor(inputs, purpose, std::nullopt, made.recording.get());
+  queueRest();
+  isRight = guess && run && made.plan == run->plan && guess->isRight(*made.recording);
+  if (!isRight) {
+    interrupt();
+    made.result.reset();
+  }
+  if (call && made.plan)
+    speculation.learn(*call, made.plan, *made.recording);
+  return made;
+}
+
+ForwardResult PlannedEngine::forwardRecorded(const Inputs &inputs) {
+  endDirectCalls();
+  auto [recording, plan, result] = recordBesideGuess(inputs, Purpose::Loop, /*onDevice=*/true);
   if (!plan) {
     // Code in backward must not run early, so that pass is planned when it comes, and repeats this one.
     plan = planFor(inputs, Purpose::Forward, std::nullopt, recording.get());
     result = launch(plan, recording->inputs(), runtime::kModel, runtime::Stop::End, /*onDevice=*/true, {});
-    return finishForward(std::move(result), *plan, std::move(recording));
+  } else if (!result) {
+    result = startRun(plan, recording->inputs(), Purpose::Loop, {});
   }
-  if (!run)
-    result = startRun(plan, recording->inputs(), kLoop, {});
-  if (call)
-    speculation.learn(*call, plan, *recording);
-  return finishForward(std::move(result), *plan, std::move(recording));
+  return finishForward(std::move(*result), *plan, std::move(recording));
+}
+
+ForwardResult PlannedEngine::evaluateRecorded(const Inputs &inputs, Purpose purpose, bool onDevice) {
+  auto [recording, plan, result] = recordBesideGuess(inputs, purpose, onDevice);
+  run.reset();
+  if (!result)
+    result = launch(plan, recording->inputs(), runtime::kModel, runtime::Stop::End, onDevice, {});
+  return finishEvaluation(*result, plan, std::move(recording));
 }
 
 c10::IValue PlannedEngine::computeDeferred(const ForwardPass &pass, const Inputs &inputs) {

@@ -1,6 +1,9 @@
 #include "engine/planned/Speculation.h"
 
+#include "ir/Editing.h"
 #include "ir/ExternalLaunch.h"
+#include "ir/fusion/Program.h"
+#include "ir/ops/OpInfo.h"
 #include "runtime/Tensors.h"
 
 #include <cstring>
@@ -11,6 +14,8 @@ namespace {
 
 /// Outside inputs are kept for each plan, and compared in each call.
 constexpr size_t kMostOutsideBytes = 4 << 20;
+
+constexpr std::pair<double, double> kEmptyRange{INFINITY, -INFINITY};
 
 /// NaN, which lies in no range, for a type that has no order.
 std::pair<double, double> rangeOf(const at::Tensor &tensor) {
@@ -30,6 +35,33 @@ bool canBeGuessed(const compiler::Plan &plan) {
          llvm::none_of(plan.compiled.planned.nodes, mayAbort);
 }
 
+/// Whether the value of a floating-point input can reach a kernel that asserts a range.
+bool checksReals(const ir::Graph &graph) {
+  std::vector<bool> follows(graph.buffers.size());
+  for (const ir::Node &call : graph.nodes) {
+    bool readsReal = false, readsIndex = false;
+    for (const ir::Operand &view : call.operands) {
+      const bool isReal = !ir::isIntegral(view.dtype);
+      if (view.needsData() &&
+          (follows[view.buffer] || (isReal && graph.buffers[view.buffer].role == ir::Role::Input)))
+        (isReal || view.dtype == ir::DType::Bool ? readsReal : readsIndex) = true;
+    }
+    if (!readsReal && !readsIndex)
+      continue;
+    const ir::OpInfo &info = ir::opInfo(call.op);
+    const bool takesAnything = call.op == fusion::kOperator || ir::isBuiltin(call) ||
+                               (info.has(ir::kMatrixUnits) && info.trial == ir::TrialValues::Default) ||
+                               info.family == ir::Family::Pointwise || call.op == "aten.native_dropout";
+    if (!takesAnything &&
+        (readsIndex || call.draw >= 0 || info.has(ir::kChecksRange) || ir::atenName(call).empty()))
+      return true;
+    for (const ir::Operand &view : call.operands)
+      if (view.changes())
+        follows[view.buffer] = true;
+  }
+  return false;
+}
+
 bool haveSameBytes(const at::Tensor &a, const at::Tensor &b) {
   return a.nbytes() == b.nbytes() &&
          (a.nbytes() == 0 || std::memcmp(a.const_data_ptr(), b.const_data_ptr(), a.nbytes()) == 0);
@@ -37,16 +69,20 @@ bool haveSameBytes(const at::Tensor &a, const at::Tensor &b) {
 
 } // namespace
 
-Speculation::Call::Call(std::string key, const Inputs &inputs) : key(std::move(key)) {
+Speculation::Call Speculation::describe(std::string key, const Inputs &inputs) const {
+  const auto history = histories.find(key);
+  const bool needsReals = history != histories.end() && history->second.checksReals;
+  Call call{std::move(key)};
   const runtime::PlainDispatch plain;
   for (const c10::IValue &input : inputs)
-    values.push_back(runtime::mapTensors(input, [this](const at::Tensor &tensor) {
+    call.values.push_back(runtime::mapTensors(input, [&](const at::Tensor &tensor) {
       const bool isIntegral =
           tensor.defined() && c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/true);
       at::Tensor value = isIntegral && tensor.is_cuda() ? tensor.cpu() : tensor;
-      ranges.push_back(rangeOf(value));
+      call.ranges.push_back(isIntegral || needsReals ? rangeOf(value) : kEmptyRange);
       return value;
     }));
+  return call;
 }
 
 bool Speculation::Guess::isRight(const frontend::Recording &recording) const {
@@ -77,7 +113,7 @@ void Speculation::learn(const Call &call, const compiler::PlanPtr &plan,
       known = {std::min(known.first, given.first), std::max(known.second, given.second)};
     return;
   }
-  history = {plan, recording.outsideInputs(), call.ranges};
+  history = {plan, recording.outsideInputs(), call.ranges, checksReals(plan->compiled.planned)};
   size_t bytes = 0;
   for (const at::Tensor &input : history.outsideInputs)
     bytes += input.nbytes();

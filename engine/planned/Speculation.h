@@ -4,7 +4,8 @@
 ///
 /// A wrong guess costs a forward pass, and must do no other harm. So a plan is only guessed if it writes to
 /// no state, and if the inputs stay within the ranges that it has been right for: on a GPU, an index or a
-/// probability that is out of range would end the process.
+/// probability that is out of range would end the process. Floating-point inputs that lead to neither are
+/// free.
 #pragma once
 
 #include "compiler/PlanCache.h"
@@ -15,8 +16,6 @@ class Speculation {
 public:
   /// What a guess goes by.
   struct Call {
-    Call(std::string key, const Inputs &inputs);
-
     std::string key;                               ///< From `PlanCache::keyOf`.
     std::vector<std::pair<double, double>> ranges; ///< The least and the greatest value of each input.
     /// The inputs with their integers on the host, where the model can read them without waiting for the run.
@@ -30,6 +29,8 @@ public:
     bool isRight(const frontend::Recording &recording) const;
   };
 
+  Call describe(std::string key, const Inputs &inputs) const;
+
   /// Set if the last two calls with this key had one plan and the same outside inputs.
   std::optional<Guess> guess(const Call &call) const;
 
@@ -41,7 +42,7 @@ private:
     std::weak_ptr<compiler::Plan> plan;
     std::vector<at::Tensor> outsideInputs;
     std::vector<std::pair<double, double>> ranges;
-    bool hasRepeated = false;
+    bool checksReals = false, hasRepeated = false;
   };
 
   std::map<std::string, History> histories;

@@ -277,6 +277,13 @@ void Executor::begin(Parts parts, std::vector<ir::Span> *trace, bool idle) {
       run->needless.insert(weight.fetch);
 }
 
+void Executor::setOutside(const Outside &outside) {
+  run->outside.clear();
+  for (const auto &[name, address] : outside)
+    if (const std::optional<ir::BufferId> id = findPort(name))
+      run->outside[*id] = address;
+}
+
 void Executor::runTo(Stop stop, const Outside &outside, std::optional<Pause> pause) {
   auto drain = llvm::make_scope_exit([this] {
     device.drain();
@@ -285,18 +292,16 @@ void Executor::runTo(Stop stop, const Outside &outside, std::optional<Pause> pau
   store.requireSoundDisk();
   run->stop = stop;
   run->promised = run->parts;
-  if (!run->isPaused) {
-    run->outside.clear();
-    for (const auto &[name, address] : outside)
-      if (const std::optional<ir::BufferId> id = findPort(name))
-        run->outside[*id] = address;
-  }
+  const bool keepsOutside = run->isPaused || run->hasPassedStop;
+  run->hasPassedStop &= stop == Stop::AfterForward;
+  if (!keepsOutside)
+    setOutside(outside);
   {
     const std::shared_ptr<void> active = device.activate();
     if (run->trace && !run->origin)
       run->origin = device.record(Lane::Compute, true);
     // The compute lane is behind the caller's stream, which may still be writing what is fetched.
-    if (!outside.empty() && !run->isPaused)
+    if (!outside.empty() && !keepsOutside)
       device.wait(Lane::ToDevice, *device.record(Lane::Compute, false));
     const size_t last = pause ? placeOf(*pause) : present().batch;
     while (run->next < (run->failure ? batches.size() : last))

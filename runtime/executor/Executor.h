@@ -62,6 +62,11 @@ public:
   void goOn(const std::atomic<bool> &mustStop, AroundCall aroundCall) noexcept;
   bool isPaused() const { return run && run->isPaused; }
 
+  /// For a run that has paused before `Stop::AfterForward`: lets `goOn` pass that stop, with this memory for
+  /// the backward pass. The run still counts as being at that stop, but keeps the memory if it has gone on.
+  void allowEarlyBackward(const Outside &outside);
+  bool hasStartedBackward() const { return run && run->hasPassedStop; }
+
   /// Ends a run where it has stopped. What it has changed in the state still goes home.
   void abandon();
 
@@ -168,6 +173,9 @@ private:
   void deliver(const Task &offload);
   void deliverTheRest();
   void holdCallerBack();
+  void setOutside(const Outside &outside);
+  bool needsCaller(const Task &task, Pause pause) const;
+  void passStop(const std::atomic<bool> &mustStop);
   size_t placeOf(Pause pause) const;
   void queue(Batch &batch);
   void end();

@@ -78,24 +78,26 @@ void Executor::deliverTheRest() {
 /// The caller's stream waits only for what uses the caller's memory. So after backward it can go on to the
 /// next batch.
 void Executor::holdCallerBack() {
+  if (const std::unique_ptr<Event> delivery = std::move(run->delivery))
+    device.holdCaller(*delivery);
   if (std::exchange(run->hasDelivered, false) || store.ranks())
     device.holdCaller(*device.record(Lane::Compute, false));
   for (const std::unique_ptr<Event> &fetch : std::exchange(run->outsideFetches, {}))
     device.holdCaller(*fetch);
 }
 
+bool Executor::needsCaller(const Task &task, Pause pause) const {
+  const ir::Node &node = *task.node;
+  if (node.kind != NodeKind::Call)
+    return (!pause.keepsOutside && run->outside.contains(node.buffer)) || plan.buffers[node.buffer].onDisk;
+  // Any other operator may be written in Python.
+  const bool isNative = !ir::atenName(node).empty() || ir::isBuiltin(node) || node.op == fusion::kOperator ||
+                        node.op == ir::kDecodeWeights || std::holds_alternative<PlacedLookup>(task.call);
+  return !isNative || (node.draw >= 0 && !pause.keepsGenerator);
+}
+
 /// The number of batches that must have been queued by then.
 size_t Executor::placeOf(Pause pause) const {
-  const auto needsCaller = [&](const Task &task) {
-    const ir::Node &node = *task.node;
-    if (node.kind != NodeKind::Call)
-      return (!pause.keepsOutside && run->outside.contains(node.buffer)) || plan.buffers[node.buffer].onDisk;
-    // Any other operator may be written in Python.
-    const bool isNative = !ir::atenName(node).empty() || ir::isBuiltin(node) ||
-                          node.op == fusion::kOperator || node.op == ir::kDecodeWeights ||
-                          std::holds_alternative<PlacedLookup>(task.call);
-    return !isNative || (node.draw >= 0 && !pause.keepsGenerator);
-  };
   const auto isOutput = [this](const auto &port) {
     return plan.buffers[port.first].role == ir::Role::Output;
   };
@@ -105,12 +107,30 @@ size_t Executor::placeOf(Pause pause) const {
   Seconds queued{0};
   for (size_t index = run->next; index < present().batch; ++index) {
     const Batch &batch = batches[index];
-    if (queued < pause.after || llvm::any_of(batch.tasks, needsCaller))
+    if (queued < pause.after ||
+        llvm::any_of(batch.tasks, [&](const Task &task) { return needsCaller(task, pause); }))
       count = index + 1;
     for (const Task &task : batch.tasks)
       queued += batch.lane == Lane::Compute ? task.node->time : Seconds{0};
   }
   return count;
+}
+
+void Executor::allowEarlyBackward(const Outside &outside) {
+  if (!run->trace)
+    run->earlyBackward = outside;
+}
+
+void Executor::passStop(const std::atomic<bool> &mustStop) {
+  deliverTheRest();
+  if (std::exchange(run->hasDelivered, false))
+    run->delivery = device.record(Lane::Compute, false);
+  setOutside(*std::exchange(run->earlyBackward, std::nullopt));
+  run->hasPassedStop = true;
+  const auto isForCaller = [this](const Task &task) { return needsCaller(task, {.keepsOutside = true}); };
+  while (run->next < stops[static_cast<size_t>(Stop::AfterBackward)].batch && !run->failure && !mustStop &&
+         llvm::none_of(batches[run->next].tasks, isForCaller))
+    queue(batches[run->next++]);
 }
 
 void Executor::goOn(const std::atomic<bool> &mustStop, AroundCall aroundCall) noexcept {
@@ -119,6 +139,8 @@ void Executor::goOn(const std::atomic<bool> &mustStop, AroundCall aroundCall) no
     const std::shared_ptr<void> active = device.activate();
     while (run->next < present().batch && !run->failure && !mustStop)
       queue(batches[run->next++]);
+    if (run->earlyBackward && run->stop == Stop::AfterForward && !run->failure && !mustStop)
+      passStop(mustStop);
   } catch (const std::exception &) {
     run->failure = std::current_exception();
     run->parts &= kDeferredUpdate;

@@ -1,9 +1,11 @@
 """A module's Python runs in every call, so nothing that steers it can be missed."""
 
+import copy
 import functools
 import gc
 import re
 import sys
+import time
 import types
 import weakref
 
@@ -12,6 +14,7 @@ import pytest
 import torch
 from torch import nn
 from twins import (
+    AMPLE,
     MODES,
     WIDTH,
     Body,
@@ -263,6 +266,101 @@ def test_a_wrong_guess_of_the_plan_leaves_no_trace(elsewhere, monkeypatch, devic
     model, eager = optimize(after_layers(behaviour), (x,), device), after_layers(behaviour).to(device)
     assert_close(run(model), run(eager))
     assert_same_state(model, eager)
+
+
+def scales_its_loss_anew(step, loss, optimizer):
+    (loss * (3 if step in (6, 11) else 0.5)).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def skips_backward(step, loss, optimizer):
+    if step not in (5, 6, 10):
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def accumulates_at_times(step, loss, optimizer):
+    loss.backward()
+    if step not in (5, 9, 10):
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def clears_gradients_late(step, loss, optimizer):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.param_groups[0]["lr"] *= 0.9
+    optimizer.step()
+
+
+@pytest.mark.parametrize("budget", [AMPLE, "40KiB"])
+@pytest.mark.parametrize(
+    "finish", [scales_its_loss_anew, skips_backward, accumulates_at_times, clears_gradients_late]
+)
+def test_a_backward_pass_that_starts_during_a_slow_recording(finish, budget, monkeypatch, device):
+    monkeypatch.setenv("MEMOPT_STRESS", "1")
+
+    def forward(self, x):
+        time.sleep(0.03)
+        return mean_square(self.layers(x))
+
+    def run(model):
+        optimizer, losses = adamw(model), []
+        for step, (x,) in enumerate(batches(14)):
+            losses.append(model(x.to(device)))
+            finish(step, losses[-1], optimizer)
+        return losses
+
+    module = Body(forward, layers=mlp(6))
+    model = optimize(module, batches()[0], device, budget=budget if device == "cpu" else AMPLE)
+    eager = copy.deepcopy(module).to(device)
+    assert_close(run(model), run(eager))
+    assert_same_state(model, eager)
+
+
+def test_a_wrong_guess_for_an_evaluation_leaves_no_trace(elsewhere, monkeypatch, device):
+    monkeypatch.setenv("MEMOPT_STRESS", "1")
+
+    def behaviour(y):
+        if far().step == 12:
+            raise ValueError("a bad batch")
+        return (y.sin() if far().step in (4, 16) else y) * far().scales[far().step // 8] + torch.rand_like(y)
+
+    def run(model):
+        seed()
+        results = []
+        for elsewhere.step in range(20):
+            try:
+                with torch.no_grad():
+                    results.append(model(x * (1 + far().step)))
+            except ValueError:
+                seed(1)
+        return results, torch.rand(3, device=device)
+
+    x, elsewhere.step, elsewhere.scales = batches()[0][0].to(device), 0, torch.rand(3, WIDTH, device=device)
+    model, eager = optimize(after_layers(behaviour), (x,), device), after_layers(behaviour).to(device)
+    assert_close(run(model), run(eager))
+
+
+@pytest.mark.parametrize("use", ["index", "probability"])
+def test_no_plan_is_guessed_that_a_new_value_would_abort(use, elsewhere, monkeypatch, device):
+    """On a GPU, the plan of the first calls would end the process on the last one's input."""
+    monkeypatch.setenv("MEMOPT_STRESS", "1")
+
+    def forward(self, x):
+        if far().is_large:
+            return self.layers(x)
+        return self.layers(x)[x[:, 0].long()] if use == "index" else self.layers(x) * torch.bernoulli(x)
+
+    module, x = Body(forward, layers=mlp()), torch.ones(8, WIDTH, device=device)
+    elsewhere.is_large = False
+    model, eager = optimize(module, (x,), device), copy.deepcopy(module).to(device)
+    with torch.no_grad():
+        for elsewhere.is_large in (False, False, False, False, True):
+            given = x * 100 if far().is_large else x
+            assert_close(model(given), eager(given))
 
 
 def test_static_skips_the_python_for_a_known_shape_and_mode(elsewhere, device):
