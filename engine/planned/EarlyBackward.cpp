@@ -25,7 +25,7 @@ bool canStartEarly(const compiler::Plan &plan) {
            (node.kind == ir::NodeKind::Offload && planned.buffers[node.buffer].role == ir::Role::Input);
   };
   return captured.seeds.size() == 1 && captured.backwardInputs.empty() && captured.backwardOutputs.empty() &&
-         !captured.backwardReadsValues && !plan.compiled.guessesBackward &&
+         !captured.backwardMayDiffer && !plan.compiled.guessesBackward &&
          llvm::none_of(captured.inputGradients, [](const auto &port) { return port.has_value(); }) &&
          llvm::none_of(planned.nodes, cannotBeRepeated);
 }

@@ -193,7 +193,13 @@ ForwardResult PlannedEngine::forwardRecorded(const Inputs &inputs) {
 }
 
 ForwardResult PlannedEngine::evaluateRecorded(const Inputs &inputs, Purpose purpose, bool onDevice) {
+  // A guess reads the caller's inputs where they are, so it must end even if the model raises.
+  auto endGuess = llvm::make_scope_exit([this] {
+    queueRest();
+    run.reset();
+  });
   auto [recording, plan, result] = recordBesideGuess(inputs, purpose, onDevice);
+  endGuess.release();
   run.reset();
   if (!result)
     result = launch(plan, recording->inputs(), runtime::kModel, runtime::Stop::End, onDevice, {});
@@ -215,7 +221,7 @@ void PlannedEngine::prepareBackward(ForwardPass &pass, const BackwardStart &star
     return;
   recording->findLateHooks();
   if (!ranks.any(recording->backwardHasUserCode() || !canResume(pass, start) ||
-                 run->plan->compiled.captured.backwardReadsValues || run->plan->compiled.guessesBackward))
+                 run->plan->compiled.captured.backwardMayDiffer || run->plan->compiled.guessesBackward))
     return;
   StepKind kind = kindFor(Purpose::Loop);
   kind.how.seeded = start.seeded;

@@ -61,8 +61,10 @@ struct Captured {
   // The rest is for a `Recording`. Its `inputs` end with the real tensors that forward reads.
   std::string forwardKey, backwardKey;
   std::shared_ptr<const ir::Outline> backwardOutline;
-  bool backwardReadsValues = false; ///< As `prod`'s formula looks for zeros. Then other values may change it.
-  std::vector<Port> backwardInputs; ///< The real tensors that only backward reads.
+  /// Another call with the same forward pass may have another backward pass, since this one has hooks or
+  /// reads values, as `prod`'s formula looks for zeros.
+  bool backwardMayDiffer = false;
+  std::vector<Port> backwardInputs;  ///< The real tensors that only backward reads.
   std::vector<Port> backwardOutputs; ///< The tensors that code in backward keeps.
 };
 

@@ -136,7 +136,8 @@ void Recording::recordBackward(const StepOptions &options) {
   captured.backwardInputs =
       portsOf(llvm::ArrayRef<InputValues::Outside>(recorder.inputs->outside).drop_front(forwardReads),
               recorder.graph);
-  captured.backwardReadsValues = recorder.valueReads > valueReads || !captured.backwardInputs.empty();
+  captured.backwardMayDiffer =
+      hasUserCode || recorder.valueReads > valueReads || !captured.backwardInputs.empty();
 
   ir::Outliner out;
   out.add(recorder.graph, forward.graph.buffers.size(), forward.forwardCalls);

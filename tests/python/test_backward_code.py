@@ -208,6 +208,29 @@ def test_a_hook_that_starts_to_read_values_later_turns_the_model_to_paged_mode(d
     assert model.report().mode == "paged"
 
 
+@pytest.mark.parametrize("rows", [[8] * 6, [16, 15, 14, 13, 12, 11, 10, 9]])
+@pytest.mark.parametrize("hooked", [{0}, {1, 2, 3, 4}])
+def test_a_hook_that_is_added_after_forward_acts_only_in_its_own_step(hooked, rows, device):
+    def keeps(self, x):
+        self.kept = self.layers(x)
+        return mean_square(self.kept)
+
+    def run(model):
+        gradients = []
+        for step, count in enumerate(rows):
+            loss = model(batches(1, count)[0][0].to(device))
+            if step in hooked:
+                model.kept.register_hook(lambda gradient: gradient * 2)
+            loss.backward()
+            gradients.append(model.layers[0][0].weight.grad.clone())
+            model.zero_grad()
+        return gradients
+
+    model = optimize(Body(keeps, layers=mlp()), None, device)
+    assert_close(run(model), run(Body(keeps, layers=mlp()).to(device)), tolerance=1e-6)
+    assert model.report().mode == "planned"
+
+
 def test_what_a_function_puts_on_its_context_stays_within_the_budget():
     class Squared(torch.autograd.Function):
         @staticmethod

@@ -5,8 +5,8 @@
 /// ```
 /// memopt::Options options;
 /// options.machineFile = "rtx-4090";
-/// std::cout << memopt::sweep(memopt::loadModelToSweep("model.pt2").module, {tokens}, options).table() <<
-/// '\n';
+/// const torch::jit::Module module = memopt::loadModelToSweep("model.pt2").module;
+/// std::cout << memopt::sweep(module, {tokens}, options).table();
 /// ```
 #pragma once
 
