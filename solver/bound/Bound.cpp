@@ -159,17 +159,20 @@ private:
         best = next;
       }
     }
-    return {time, resource(best, time)};
+    return {time, resource(best, time, split)};
   }
 
-  const char *resource(const Prices &prices, Seconds time) const {
+  const char *resource(const Prices &prices, Seconds time, bool split) const {
     constexpr double kNotable = 0.05;
     Seconds compute = (demand.head + demand.tail) * problem.accumulate;
     for (const ChunkDemand &chunk : demand.chunks)
       compute += chunk.onDevice;
     if (time <= compute * (1 + kNotable))
       return "compute";
-    if (prices[Host] > kNotable)
+    // Where the host has little to do, its price can be anything.
+    Prices freeHost = prices;
+    freeHost[Host] = 0;
+    if (evaluate(freeHost, split) < time * (1 - kNotable))
       return "the host's optimizer and the link";
     const bool replays = demand.cuts.size() > 1 && std::max(prices[HeadUp], prices[TailUp]) < 1 - kNotable;
     return replays ? "the link and recomputation" : "the link";
