@@ -222,10 +222,10 @@ std::optional<Profile> predictResults(const ir::Node &call) {
     return profileOnMeta(call, [](Stack &stack) { stack.resize(1); });
   if (op.schema().returns().size() == 1 && !call.arguments.empty() &&
       op.schema().arguments().back().is_out() && call.arguments.back().kind == ir::Argument::Kind::Operand)
-    return profileOnMeta(call, [](Stack &stack) { stack = {stack.back()}; });
+    return profileOnMeta(call, [](Stack &stack) { stack.erase(stack.begin(), stack.end() - 1); });
   if (!op.schema().is_mutable() &&
       (op.hasTag(at::Tag::pointwise) || ir::opInfo(call.op).family == ir::Family::Pointwise))
-    return profileOnMeta(call, [&](Stack &stack) { stack = {pointwiseResult(call, stack)}; });
+    return profileOnMeta(call, [&](Stack &stack) { stack = Stack{pointwiseResult(call, stack)}; });
   return std::nullopt;
 }
 
