@@ -16,7 +16,7 @@ import results
 from results import Row
 from runs import Run
 from targets import GROUPS, TARGETS
-from verdicts import Outcome, latest, outcome, planning_seconds, prediction_error, verdict
+from verdicts import Outcome, latest, outcome, planning_seconds, prediction_error
 
 SYSTEMS = {
     "memopt": "mem-opt in a hand-written loop",
@@ -94,11 +94,9 @@ OUR_COLUMNS: Columns = {
     "Predicted": lambda line: duration(line.ours.get("predicted_step_seconds")),
     "Against measured": lambda line: formatted("{:+.1%}", prediction_error(line.ours)),
     "Lower bound": lambda line: duration(line.ours.get("lower_bound_seconds")),
-    "Bound by": lambda line: line.ours.get("bound_by") or "",
     "Planning": lambda line: formatted("{:.1f} s", planning_seconds(line.ours) if line.ours else None),
     "To the first step": lambda line: formatted("{:.1f} s", line.ours.get("first_step_s")),
     "Wanted": lambda line: formatted("{:.3g}×", line.found.target.speedup),
-    "Verdict": lambda line: verdict(line.found)[0].capitalize(),
 }
 PEER_COLUMNS: Columns = {
     "Peer": peer_name,
@@ -129,7 +127,7 @@ TABLES = {
     "small-hosts": (GROUPS["small-hosts"], f"{JOB}, To the first step, {BESIDE_PEER}"),
     "prediction": (
         PLANNED,
-        "Target, Predicted, Against measured, Lower bound, Bound by, Planning, To the first step, Verdict",
+        "Target, Predicted, Against measured, Lower bound, Planning, To the first step",
     ),
 }
 NAMES = [*TABLES, "machines"]

@@ -136,7 +136,7 @@ ADAPTERS = {
     "experts-lora-16": Target(
         "LoRA on Qwen3 30B-A3B, 8 × 4096 tokens",
         job("experts-lora memopt --budget 16GiB --steps 4", 70, fills_host=True),
-        job("experts-lora liger --steps 3", 25),
+        job("experts-lora liger --steps 3", 420),  # Nearly all of that tunes its kernels for experts.
         0.7,
     ),
     "long-131k-16": Target(
