@@ -4,6 +4,7 @@
 #include "compiler/Settings.h"
 #include "compiler/StoredPlan.h"
 #include "compiler/Sweep.h"
+#include "ir/fusion/Program.h"
 #include "passes/chunking/LookUpRows.h"
 #include "runtime/Tensors.h"
 #include "runtime/device/Calibration.h"
@@ -51,6 +52,11 @@ bool addWeights(std::vector<ir::Buffer> &residents, const Variant &step, Bytes e
     return false;
   llvm::append_range(residents, added);
   return true;
+}
+
+/// What the host needs if nothing is resident.
+Bytes stateBytes(const runtime::Store &store, const Options &options) {
+  return store.hostBytesBeside({}) + store.layout().gradientBytes(options.accumulate > 1);
 }
 
 } // namespace
@@ -403,7 +409,7 @@ Bytes Compiler::arenaOnHost(Bytes needed) const {
 /// Where the weights leave most of the budget free, a table is better off resident. It must also be free to
 /// be that if the host has no room for all of the state.
 void Compiler::chooseTablesAtHome(const ir::Graph &step) {
-  const Bytes state = store.hostBytesBeside({}) + store.layout().gradientBytes(options.accumulate > 1);
+  const Bytes state = stateBytes(store, options);
   const std::optional<Bytes> room = profiler->absentGpu ? hostRoom() : pool.hostRoom();
   if (!store.ranks() && store.layout().weightBytes() * 2 > planningBudget &&
       state + arenaOnHost(planningBudget) + roomForPlans <= room.value_or(Bytes{INT64_MAX}))
@@ -425,7 +431,7 @@ Bytes Compiler::excessOnHost(const ir::Graph &step, Bytes state) {
 /// It counts on nothing being resident. The solver then keeps on the device first what would come from the
 /// disk.
 void Compiler::moveExcessToDisk(const ir::Graph &step) {
-  const Bytes state = store.hostBytesBeside({}) + store.layout().gradientBytes(options.accumulate > 1);
+  const Bytes state = stateBytes(store, options);
   if (const Bytes excess = excessOnHost(step, state); excess > Bytes{})
     store.moveToDisk(excess, options.offloadDir, machine, /*frozenOnly=*/false);
 }
@@ -513,16 +519,15 @@ bool Compiler::restore(Compiled &compiled) const {
 }
 
 void Compiler::refuseBudget(const passes::Footprint &footprint) const {
-  const std::string where = footprint.limitingModule.empty() ? "" : " in " + footprint.limitingModule;
+  const std::string where = footprint.limitingModule.empty() ? "" : " in module " + footprint.limitingModule;
+  const std::string op = footprint.limitingOp == fusion::kOperator ? "a fused kernel" : footprint.limitingOp;
   const std::string needs = " needs " + toString(footprint.minimum);
   const bool forWeights = footprint.limitingOp.starts_with("memopt."); // The batch makes no difference.
   const std::string note =
       footprint.limitingOp == ir::builtin::kCollect
-          ? "memopt.collect, storing the gradient of one weight" + where + "," + needs +
-                " for the gradient and its chunk"
-      : forWeights
-          ? "the optimizer's update" + where + needs + " for weights, gradients and their state"
-          : footprint.limitingOp + where + " alone" + needs + " for its operands, results and workspace";
+          ? "storing the gradient of one weight" + where + needs + " for the gradient and its chunk"
+      : forWeights ? "the optimizer's update" + where + needs + " for weights, gradients and their state"
+                   : op + where + " alone" + needs + " for its operands, results and workspace";
   throw BudgetError("the model cannot run within " + toString(planningBudget) + "\nnote: " + note +
                         "\nhint: raise --budget to at least " + asBudget(footprint.minimum) +
                         (forWeights ? "" : ", or use a smaller batch"),

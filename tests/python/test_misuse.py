@@ -100,3 +100,10 @@ def test_a_draw_that_disturbs_a_replay_is_an_error():
     disturbs.set()
     with pytest.raises(memopt.Error, match="another thread drew"):
         result.sum().backward()
+
+
+def test_an_adapter_that_is_added_later_without_values_is_named():
+    model = optimize(mlp(), batches()[0])
+    model.append(nn.Linear(WIDTH, WIDTH, device="meta"))
+    with pytest.raises(memopt.Error, match=r"3\.weight was added after optimize"):
+        model(*batches()[0])

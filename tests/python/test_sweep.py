@@ -167,3 +167,5 @@ def test_bad_arguments_say_what_to_do():
         memopt.sweep(Products(), rows_of(16), machine="h100", points=0)
     with pytest.raises(TypeError, match="needs example_inputs"):
         memopt.sweep(Products(), None, machine="h100")
+    with pytest.raises(TypeError, match=r"no option 'machin'\nhint: choose from machine, "):
+        memopt.sweep(Products(), rows_of(16), machin="h100")

@@ -222,6 +222,8 @@ class EagerSource(Source):
             raised = self._raised
             if self._pointers.caused(error, raised):
                 raise Error(REFUSAL) from raised or error
+            if isinstance(raised, NotImplementedError):
+                self._refuse_parameter_without_values(raised)
             is_runtimes = type(raised) is RuntimeError and any(
                 mark in str(raised) for mark in ("\nhint: ", RAW_POINTER)
             )
@@ -230,6 +232,15 @@ class EagerSource(Source):
             raise raised from raised.__cause__
         finally:
             self._raised = None
+
+    def _refuse_parameter_without_values(self, cause: BaseException) -> None:
+        """Libraries add an adapter on the meta device, and then fail to fill it."""
+        for name, parameter in self.root.named_parameters():
+            if not isinstance(parameter, StoredTensor) and parameter.is_meta:
+                raise Error(
+                    f"{name} was added after optimize, and has no values\n"
+                    "hint: add adapters and load their weights before you optimize the module"
+                ) from cause
 
     def _forward(self, _number: int, tensors: list[Tensor]) -> tuple[list[Tensor], object]:
         self._raised = None
