@@ -217,7 +217,7 @@ std::optional<Profile> predictResults(const ir::Node &call) {
     return std::nullopt;
   const auto [base, overload] = name.split('.');
   const c10::OperatorHandle op =
-      c10::Dispatcher::singleton().findSchemaOrThrow(("aten::" + base).str().c_str(), overload.str().c_str());
+      c10::Dispatcher::singleton().findSchemaOrThrow(("aten::" + base.str()).c_str(), overload.str().c_str());
   if (base.endswith("_") && op.schema().returns().size() == 1)
     return profileOnMeta(call, [](Stack &stack) { stack.resize(1); });
   if (op.schema().returns().size() == 1 && !call.arguments.empty() &&

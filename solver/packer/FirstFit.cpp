@@ -102,8 +102,8 @@ Layout fitFirst(const Problem &problem, const Order &order) {
   Layout layout{.offsets = std::vector<int64_t>(problem.items.size())};
   Occupancy occupancy(problem.sections());
   Order givenFirst = order;
-  std::ranges::stable_partition(givenFirst,
-                                [&](int32_t index) { return problem.items[index].offset.has_value(); });
+  std::stable_partition(givenFirst.begin(), givenFirst.end(),
+                        [&](int32_t index) { return problem.items[index].offset.has_value(); });
   for (const int32_t index : givenFirst) {
     const Item &item = problem.items[index];
     const int64_t offset = item.offset ? item.offset->count : occupancy.lowestHole(item);
