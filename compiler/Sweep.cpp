@@ -3,6 +3,7 @@
 #include "compiler/Compiler.h"
 #include "compiler/Rewriter.h"
 #include "compiler/Settings.h"
+#include "support/EvenShare.h"
 #include "support/MachineFile.h"
 #include "support/Ranges.h"
 #include "support/Resources.h"
@@ -50,15 +51,9 @@ std::vector<Bytes> budgetsToTry(const passes::Footprint &footprint, Bytes limit,
 Bytes markEvenly(std::vector<ir::Chunk> &chunks, bool ir::Chunk::*flag, Bytes wanted,
                  llvm::function_ref<Bytes(const ir::Chunk &)> sizeOf) {
   const Bytes total = sumOf(chunks, sizeOf);
-  const double share =
-      static_cast<double>(wanted.count) / static_cast<double>(std::max<int64_t>(total.count, 1));
-  double owed = 0;
-  for (ir::Chunk &chunk : chunks) {
-    const auto size = static_cast<double>(sizeOf(chunk).count);
-    owed += share * size;
-    chunk.*flag = size > 0 && owed > 0;
-    owed -= chunk.*flag ? size : 0;
-  }
+  EvenShare share(wanted, total, EvenShare::Rounding::Up);
+  for (ir::Chunk &chunk : chunks)
+    chunk.*flag = share.picks(sizeOf(chunk), sizeOf(chunk) > Bytes{});
   return wanted - total;
 }
 

@@ -1,5 +1,7 @@
 #include "solver/Placement.h"
 
+#include "support/EvenShare.h"
+
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/Support/MathExtras.h>
 
@@ -12,17 +14,6 @@ namespace {
 
 /// State below this share of the whole is small.
 constexpr double kSmallShare = 1.0 / 4096;
-
-/// Returns a test that accepts about `share` of the bytes that it has been offered at any time.
-auto dealer(double share) {
-  return [share, owed = Bytes{}](Bytes size) mutable {
-    owed += scaled(size, share);
-    if (owed * 2 <= size)
-      return false;
-    owed -= size;
-    return true;
-  };
-}
 
 } // namespace
 
@@ -154,16 +145,17 @@ void Placer::chooseSites(const PlacementChoice &choice, Placement &placement) co
   // to wait for, those that come first leave the most time.
   const double atEnd = choice.early * (1 - choice.earlySpread);
   const Bytes earlyBytes = scaled(awayBytes, atEnd);
-  auto among = dealer(atEnd < 1 ? (choice.early - atEnd) / (1 - atEnd) : 0);
-  auto early = dealer(choice.earlyStreamed), deferred = dealer(choice.streamed);
+  constexpr auto kNearest = EvenShare::Rounding::Nearest;
+  EvenShare among(atEnd < 1 ? (choice.early - atEnd) / (1 - atEnd) : 0, kNearest);
+  EvenShare early(choice.earlyStreamed, kNearest), deferred(choice.streamed, kNearest);
   Bytes before;
   for (const Group *group : away) {
     const Bytes middle = before + scaled(group->room, 0.5);
     before += group->room;
     UpdateSite &site = placement.sites[group->chunk];
     site.deferred = problem.chunks[group->chunk].deferred.value_or(
-        (needsStats ? middle : awayBytes - middle) >= earlyBytes && !among(group->room));
-    site.onHost = !(site.deferred ? deferred : early)(group->room) && suitsHost(*group);
+        (needsStats ? middle : awayBytes - middle) >= earlyBytes && !among.picks(group->room));
+    site.onHost = !(site.deferred ? deferred : early).picks(group->room) && suitsHost(*group);
   }
 }
 

@@ -17,10 +17,6 @@ namespace memopt::solver {
 using BufferIndex = int32_t;
 using CallIndex = int32_t;
 
-inline Bytes scaled(Bytes size, double factor) {
-  return {static_cast<int64_t>(static_cast<double>(size.count) * factor)};
-}
-
 inline double ratio(Bytes part, Bytes whole) {
   return whole.count == 0 ? 0 : static_cast<double>(part.count) / static_cast<double>(whole.count);
 }

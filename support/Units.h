@@ -21,6 +21,10 @@ struct Bytes {
   friend constexpr Bytes &operator-=(Bytes &a, Bytes b) { return a = a - b; }
 };
 
+inline Bytes scaled(Bytes size, double factor) {
+  return {static_cast<int64_t>(static_cast<double>(size.count) * factor)};
+}
+
 struct Bandwidth {
   double bytesPerSecond = 0;
 };

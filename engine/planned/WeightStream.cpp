@@ -1,6 +1,7 @@
 #include "engine/planned/WeightStream.h"
 
 #include "runtime/DataAccess.h"
+#include "support/EvenShare.h"
 #include "support/Failure.h"
 #include "support/Ranges.h"
 
@@ -32,17 +33,11 @@ void WeightStream::follow(std::vector<const Chunk *> chunks) {
 void WeightStream::hold() {
   const Bytes total = sumOf(order, roomOf);
   const Bytes least = total <= room ? Bytes{} : largestOf(order, roomOf) * kChunksInRing;
-  const double share = static_cast<double>((room - least).count) / static_cast<double>(total.count);
+  EvenShare share(room - least, total, EvenShare::Rounding::Down);
   ringSize = room;
-  double owed = 0;
-  for (const Chunk *chunk : order) {
-    owed += share * static_cast<double>(roomOf(chunk).count);
-    if (owed < static_cast<double>(roomOf(chunk).count) || ringSize - roomOf(chunk) < least ||
-        held.contains(chunk))
-      continue;
-    owed -= static_cast<double>(roomOf(chunk).count);
-    held[chunk] = fetch(*chunk, ringSize -= roomOf(chunk));
-  }
+  for (const Chunk *chunk : order)
+    if (share.picks(roomOf(chunk), ringSize - roomOf(chunk) >= least && !held.contains(chunk)))
+      held[chunk] = fetch(*chunk, ringSize -= roomOf(chunk));
   std::erase_if(order, [this](const Chunk *chunk) { return held.contains(chunk); });
 }
 
