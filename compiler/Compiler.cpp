@@ -392,11 +392,12 @@ frontend::Captured Compiler::captureStep(const Inputs &inputs, const StepKind &k
     ir::ChunkLayout layout =
         ir::layOutChunks(captured.graph, std::nullopt, slotCountFor(options), store.readableFromFiles());
     roomForPlans = std::max(kPlansPerCall * std::ssize(captured.graph.nodes) - kPlansInOverhead, Bytes{});
-    if (profiler->absentGpu)
-      assumeExcessOnDisk(layout, captured.graph);
-    store.setLayout(std::move(layout));
-    if (!profiler->absentGpu)
+    if (profiler->absentGpu) {
+      store.setLayout(withExcessOnDisk(std::move(layout), captured.graph));
+    } else {
+      store.setLayout(std::move(layout));
       moveExcessToDisk(captured.graph);
+    }
     chooseTablesAtHome(captured.graph);
   }
   return captured;
@@ -410,7 +411,7 @@ Bytes Compiler::arenaOnHost(Bytes needed) const {
 /// be that if the host has no room for all of the state.
 void Compiler::chooseTablesAtHome(const ir::Graph &step) {
   const Bytes state = stateBytes(store, options);
-  const std::optional<Bytes> room = profiler->absentGpu ? hostRoom() : pool.hostRoom();
+  const std::optional<Bytes> room = hostRoom();
   if (!store.ranks() && store.layout().weightBytes() * 2 > planningBudget &&
       state + arenaOnHost(planningBudget) + roomForPlans <= room.value_or(Bytes{INT64_MAX}))
     store.readAtHome(passes::findSparselyReadTables(step));
@@ -518,7 +519,7 @@ bool Compiler::restore(Compiled &compiled) const {
   }
 }
 
-void Compiler::refuseBudget(const passes::Footprint &footprint) const {
+std::string Compiler::describeShortage(const passes::Footprint &footprint) const {
   const std::string where = footprint.limitingModule.empty() ? "" : " in module " + footprint.limitingModule;
   const std::string op = footprint.limitingOp == fusion::kOperator ? "a fused kernel" : footprint.limitingOp;
   const std::string needs = " needs " + toString(footprint.minimum);
@@ -528,10 +529,13 @@ void Compiler::refuseBudget(const passes::Footprint &footprint) const {
           ? "storing the gradient of one weight" + where + needs + " for the gradient and its chunk"
       : forWeights ? "the optimizer's update" + where + needs + " for weights, gradients and their state"
                    : op + where + " alone" + needs + " for its operands, results and workspace";
-  throw BudgetError("the model cannot run within " + toString(planningBudget) + "\nnote: " + note +
-                        "\nhint: raise --budget to at least " + asBudget(footprint.minimum) +
-                        (forWeights ? "" : ", or use a smaller batch"),
-                    footprint.minimum.count);
+  return "the model cannot run within " + toString(planningBudget) + "\nnote: " + note +
+         "\nhint: raise --budget to at least " + asBudget(footprint.minimum) +
+         (forWeights ? "" : ", or use a smaller batch");
+}
+
+void Compiler::refuseBudget(const passes::Footprint &footprint) const {
+  throw BudgetError(describeShortage(footprint), footprint.minimum.count);
 }
 
 } // namespace memopt::compiler

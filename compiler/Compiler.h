@@ -126,11 +126,12 @@ private:
   Bytes arenaOnHost(Bytes needed) const;
   /// By how much `state` exceeds the host's room beside that step, with nothing resident.
   Bytes excessOnHost(const ir::Graph &step, Bytes state);
-  void assumeExcessOnDisk(ir::ChunkLayout &layout, const ir::Graph &step);
+  ir::ChunkLayout withExcessOnDisk(ir::ChunkLayout layout, const ir::Graph &step);
   void chooseTablesAtHome(const ir::Graph &step);
   Compiled solveMovingToDisk(Rung rung);
   passes::PlanRequest requestFor(const Compiled &compiled, const StepKind &kind);
   std::optional<Bytes> hostBudgetFor(const ir::Graph &logical, const passes::Footprint &footprint);
+  std::string describeShortage(const passes::Footprint &footprint) const;
   bool restore(Compiled &compiled) const;
   Rewriter rewriterFor(frontend::Captured captured, const StepKind &kind, double headroom = 1);
   std::vector<Compiled> candidatesFor(const Rung &rung, Rewriter &rewriter,

@@ -57,17 +57,11 @@ Bytes markEvenly(std::vector<ir::Chunk> &chunks, bool ir::Chunk::*flag, Bytes wa
   return wanted - total;
 }
 
-std::string describeShortage(const passes::Footprint &footprint, Bytes budget) {
-  return "the model cannot run within " + toString(budget) + "\nnote: " + footprint.limitingOp +
-         (footprint.limitingModule.empty() ? "" : " in " + footprint.limitingModule) + " alone needs " +
-         toString(footprint.minimum) + "\nhint: use a smaller batch, or a larger budget or GPU";
-}
-
 } // namespace
 
 /// No file is needed to price a read, so this takes it that all frozen weights have one. As in the store,
 /// those go first, and then optimizer state if there is a folder for it.
-void Compiler::assumeExcessOnDisk(ir::ChunkLayout &layout, const ir::Graph &step) {
+ir::ChunkLayout Compiler::withExcessOnDisk(ir::ChunkLayout layout, const ir::Graph &step) {
   // The host reads through a block of the largest chunk's size, and one chunk more or less must not matter.
   const Bytes held = layout.weightBytes() + layout.optimizerBytes() +
                      layout.gradientBytes(options.accumulate > 1) +
@@ -76,6 +70,7 @@ void Compiler::assumeExcessOnDisk(ir::ChunkLayout &layout, const ir::Graph &step
                                 [](const ir::Chunk &chunk) { return chunk.format ? Bytes{} : chunk.size; });
   if (!options.offloadDir.empty())
     markEvenly(layout.chunks, &ir::Chunk::stateOnDisk, left, std::mem_fn(&ir::Chunk::optimizerBytes));
+  return layout;
 }
 
 BudgetSweep Compiler::sweep(const Inputs &inputs, const StepKind &kind, int points) {
@@ -106,7 +101,9 @@ BudgetSweep Compiler::sweep(const Inputs &inputs, const StepKind &kind, int poin
     if (tensor.state.role == ir::Role::Parameter)
       found.parameterCount += ir::elementCount(tensor.state.modelView());
   if (found.footprint.minimum > planningBudget) {
-    found.shortage = describeShortage(found.footprint, planningBudget);
+    found.shortage = describeShortage(found.footprint);
+    if (isEstimate && found.footprint.minimum + kCudaContext > profiler->absentGpu->memory)
+      found.shortage += "\nnote: that budget needs a larger GPU";
     return found;
   }
 

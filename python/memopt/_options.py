@@ -80,13 +80,19 @@ DEFAULTS: Options = {
 AMP_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "off"}
 
 
+def check_names(given: Options, *own: str) -> None:
+    """`own` are the keyword arguments that the caller has beside the options."""
+    if unknown := sorted(given.keys() - DEFAULTS.keys()):
+        known = ", ".join([*own, *DEFAULTS])
+        raise TypeError(f"there is no option {unknown[0]!r}\nhint: choose from {known}")
+
+
 class Settings:
     """Options with their defaults, checked."""
 
     def __init__(self, given: Options, module: object, gpu_memory: int | None = None) -> None:
         """`gpu_memory` is what a percentage refers to, if the GPU is not this machine's."""
-        if unknown := sorted(given.keys() - DEFAULTS.keys()):
-            raise TypeError(f"there is no option {unknown[0]!r}\nhint: choose from {', '.join(DEFAULTS)}")
+        check_names(given)
         options: dict[str, Any] = {**DEFAULTS, **given}
         self.select: Callable[[Any], Any] | None = options["select"]
         self.static: bool | None = options["static"]

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from memopt import _C
 from memopt._errors import in_python_terms
 from memopt._optimize import make_module
-from memopt._options import DEFAULTS, Options, Settings, as_arguments
+from memopt._options import Options, Settings, as_arguments, check_names
 from memopt._signals import held_without_model
 
 
@@ -66,9 +66,7 @@ def sweep(
     machine file; without it, kernels are timed on this machine. A step has `accumulate` batches.
     The other options are those of `optimize`.
     """
-    if unknown := sorted(options.keys() - DEFAULTS.keys()):
-        known = ", ".join(["machine", "accumulate", "points", *DEFAULTS])
-        raise TypeError(f"there is no option {unknown[0]!r}\nhint: choose from {known}")
+    check_names(options, "machine", "accumulate", "points")
     example = as_arguments(example_inputs)
     if example is None:
         raise TypeError("a sweep needs example_inputs\nhint: pass the arguments of your largest call")

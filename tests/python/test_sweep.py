@@ -117,7 +117,17 @@ def test_a_step_that_is_too_large_is_an_answer():
 
     assert not found.fits
     assert "cannot run within 12.3 MiB" in found.shortage
+    assert "raise budget to at least" in found.shortage
+    assert "larger GPU" not in found.shortage
     assert str(found).startswith("Does not fit on rtx-3060")
+
+
+def test_a_budget_that_the_card_cannot_give_says_so():
+    found = memopt.sweep(Products(width=2**16, layers=1), rows_of(16, 2**16), machine="rtx-3060")
+
+    assert not found.fits
+    assert "needs a larger GPU" in found.shortage
+    assert "memopt." not in found.shortage
 
 
 def test_a_small_host_reads_frozen_weights_from_the_disk():
