@@ -28,6 +28,9 @@ Plan::Plan(std::string key, Compiled compiled, int64_t epoch)
       forwardTime += node.time;
     if (node.phase == ir::Phase::Backward)
       backwardTime += node.time;
+    if (node.draw >= 0 ||
+        (node.kind == ir::NodeKind::Offload && planned.buffers[node.buffer].role == ir::Role::Input))
+      isRepeatable = false;
     if (node.deferred)
       waiting.insert(c10::str(node.module, '@', node.operands[0].offset, ':', node.operands.size(), ':',
                               static_cast<int>(node.operands[1].dtype)));

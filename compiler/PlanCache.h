@@ -20,6 +20,7 @@ struct Plan {
   std::vector<ir::Buffer> written;             ///< The state that the model itself changes.
   bool writesWeights = false;                  ///< Some of that is parameters.
   bool backwardWrites = false;                 ///< The backward pass changes some of that.
+  bool isRepeatable = true;                    ///< It neither draws numbers nor writes to an input.
   Seconds forwardTime{0}, backwardTime{0};     ///< Of the kernels, in the plan that it has been fitted into.
   std::unique_ptr<runtime::Executor> executor; ///< Set while the store is arranged for this plan.
 };

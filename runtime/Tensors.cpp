@@ -6,6 +6,7 @@
 #include <llvm/ADT/STLExtras.h>
 
 #include <array>
+#include <cstring>
 
 namespace memopt::runtime {
 namespace {
@@ -152,6 +153,11 @@ std::vector<at::Tensor> tensorsIn(c10::ArrayRef<c10::IValue> values) {
   for (const c10::IValue &value : values)
     collectTensors(value, found);
   return found;
+}
+
+bool haveSameBytes(const at::Tensor &a, const at::Tensor &b) {
+  return a.nbytes() == b.nbytes() &&
+         (a.nbytes() == 0 || std::memcmp(a.const_data_ptr(), b.const_data_ptr(), a.nbytes()) == 0);
 }
 
 int64_t rowsIn(c10::ArrayRef<c10::IValue> batch) {

@@ -43,6 +43,9 @@ c10::IValue mapTensors(const c10::IValue &value, llvm::function_ref<at::Tensor(c
 /// The tensors that `mapTensors` would meet, in the same order.
 std::vector<at::Tensor> tensorsIn(c10::ArrayRef<c10::IValue> values);
 
+/// For dense tensors on the host. Unlike `at::equal`, it tells 0 from -0, and finds a NaN equal to itself.
+bool haveSameBytes(const at::Tensor &a, const at::Tensor &b);
+
 /// The size of the first dimension of the first tensor that has one, or else 1.
 int64_t rowsIn(c10::ArrayRef<c10::IValue> batch);
 

@@ -4,8 +4,6 @@
 
 #include <llvm/ADT/STLExtras.h>
 
-#include <cstring>
-
 namespace memopt::engine {
 namespace {
 
@@ -19,22 +17,16 @@ bool areEqual(const Controls &a, const Controls &b) {
 
 bool canStartEarly(const compiler::Plan &plan) {
   const frontend::Captured &captured = plan.compiled.captured;
-  const ir::Graph &planned = plan.compiled.planned;
-  const auto cannotBeRepeated = [&](const ir::Node &node) {
-    return node.draw >= 0 ||
-           (node.kind == ir::NodeKind::Offload && planned.buffers[node.buffer].role == ir::Role::Input);
-  };
-  return captured.seeds.size() == 1 && captured.backwardInputs.empty() && captured.backwardOutputs.empty() &&
-         !captured.backwardMayDiffer && !plan.compiled.guessesBackward &&
-         llvm::none_of(captured.inputGradients, [](const auto &port) { return port.has_value(); }) &&
-         llvm::none_of(planned.nodes, cannotBeRepeated);
+  return plan.isRepeatable && captured.seeds.size() == 1 && captured.backwardInputs.empty() &&
+         captured.backwardOutputs.empty() && !captured.backwardMayDiffer && !plan.compiled.guessesBackward &&
+         llvm::none_of(captured.inputGradients, [](const auto &port) { return port.has_value(); });
 }
 
 } // namespace
 
 std::optional<runtime::Executor::Outside> EarlyBackward::guess(const compiler::Plan &plan,
                                                                const Controls &controls) const {
-  if (repeats == 0 || misses >= kMostMisses || !areEqual(controls, lastControls) || !canStartEarly(plan))
+  if (!hasRepeated || misses >= kMostMisses || !areEqual(controls, lastControls) || !canStartEarly(plan))
     return std::nullopt;
   const frontend::Port &seed = plan.compiled.captured.seeds.front();
   if (ir::elementCount(seed.view) != 1 || runtime::scalarType(seed.view.dtype) != onDevice.scalar_type())
@@ -43,14 +35,13 @@ std::optional<runtime::Executor::Outside> EarlyBackward::guess(const compiler::P
 }
 
 bool EarlyBackward::confirm(const at::Tensor &gradient, const Controls &controls, bool isInUse) {
-  if (!isInUse && (repeats > 0 || misses >= kMostMisses || gradient.numel() != 1))
+  if (!isInUse && (hasRepeated || misses >= kMostMisses || gradient.numel() != 1))
     return false;
   const runtime::PlainDispatch plain;
   const at::Tensor value = gradient.to(c10::kCPU, /*non_blocking=*/false, /*copy=*/true);
   if (onHost.defined() && value.scalar_type() == onHost.scalar_type() &&
-      std::memcmp(value.const_data_ptr(), onHost.const_data_ptr(), value.nbytes()) == 0 &&
-      areEqual(controls, lastControls)) {
-    ++repeats;
+      runtime::haveSameBytes(value, onHost) && areEqual(controls, lastControls)) {
+    hasRepeated = true;
     return true;
   }
   if (onHost.defined())
@@ -62,7 +53,7 @@ bool EarlyBackward::confirm(const at::Tensor &gradient, const Controls &controls
 }
 
 void EarlyBackward::noteWaste() {
-  repeats = 0;
+  hasRepeated = false;
   ++misses;
 }
 

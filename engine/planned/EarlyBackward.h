@@ -26,7 +26,8 @@ private:
   at::Tensor onDevice, onHost;
   at::Tensor retired; ///< A run that has started from the last guess may still be reading it.
   Controls lastControls;
-  int repeats = 0, misses = 0;
+  bool hasRepeated = false;
+  int misses = 0;
 };
 
 } // namespace memopt::engine

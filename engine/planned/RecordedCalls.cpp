@@ -193,14 +193,14 @@ ForwardResult PlannedEngine::forwardRecorded(const Inputs &inputs) {
 }
 
 ForwardResult PlannedEngine::evaluateRecorded(const Inputs &inputs, Purpose purpose, bool onDevice) {
-  // A guess reads the caller's inputs where they are, so it must end even if the model raises.
-  auto endGuess = llvm::make_scope_exit([this] {
-    queueRest();
-    run.reset();
-  });
-  auto [recording, plan, result] = recordBesideGuess(inputs, purpose, onDevice);
-  endGuess.release();
-  run.reset();
+  auto [recording, plan, result] = [&] {
+    // A guess reads the caller's inputs where they are, so it must end even if the model raises.
+    const auto endGuess = llvm::make_scope_exit([this] {
+      queueRest();
+      run.reset();
+    });
+    return recordBesideGuess(inputs, purpose, onDevice);
+  }();
   if (!result)
     result = launch(plan, recording->inputs(), runtime::kModel, runtime::Stop::End, onDevice, {});
   return finishEvaluation(*result, plan, std::move(recording));

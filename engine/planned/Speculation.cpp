@@ -6,7 +6,6 @@
 #include "ir/ops/OpInfo.h"
 #include "runtime/Tensors.h"
 
-#include <cstring>
 #include <llvm/ADT/STLExtras.h>
 
 namespace memopt::engine {
@@ -51,7 +50,7 @@ bool checksReals(const ir::Graph &graph) {
     const ir::OpInfo &info = ir::opInfo(call.op);
     const bool takesAnything = call.op == fusion::kOperator || ir::isBuiltin(call) ||
                                (info.has(ir::kMatrixUnits) && info.trial == ir::TrialValues::Default) ||
-                               info.family == ir::Family::Pointwise || call.op == "aten.native_dropout";
+                               info.family == ir::Family::Pointwise || info.has(ir::kTakesAnyReals);
     if (!takesAnything &&
         (readsIndex || call.draw >= 0 || info.has(ir::kChecksRange) || ir::atenName(call).empty()))
       return true;
@@ -60,11 +59,6 @@ bool checksReals(const ir::Graph &graph) {
         follows[view.buffer] = true;
   }
   return false;
-}
-
-bool haveSameBytes(const at::Tensor &a, const at::Tensor &b) {
-  return a.nbytes() == b.nbytes() &&
-         (a.nbytes() == 0 || std::memcmp(a.const_data_ptr(), b.const_data_ptr(), a.nbytes()) == 0);
 }
 
 } // namespace
@@ -86,7 +80,7 @@ Speculation::Call Speculation::describe(std::string key, const Inputs &inputs) c
 }
 
 bool Speculation::Guess::isRight(const frontend::Recording &recording) const {
-  return std::ranges::equal(outsideInputs, recording.outsideInputs(), haveSameBytes);
+  return std::ranges::equal(outsideInputs, recording.outsideInputs(), runtime::haveSameBytes);
 }
 
 std::optional<Speculation::Guess> Speculation::guess(const Call &call) const {

@@ -41,10 +41,11 @@ std::vector<std::pair<llvm::StringRef, OpInfo>> rows() {
       {"constant_pad_nd", {.family = Pad}},
       {"scalar_tensor tril triu", {.traits = kMovesValues | kAffineSizes}},
       {"arange flip roll select_backward reflection_pad1d reflection_pad2d replication_pad1d "
-       "replication_pad2d native_dropout native_dropout_backward bernoulli normal uniform rand randn "
+       "replication_pad2d native_dropout_backward bernoulli normal uniform rand randn "
        "bitwise_xor isinf "
        "log_sigmoid_backward hardswish hardswish_backward hardsigmoid hardsigmoid_backward",
        {.traits = kAffineSizes}},
+      {"native_dropout", {.traits = kAffineSizes | kTakesAnyReals}},
       {"arange.start_step arange.start_out", {}},
       {"full ones zeros", {.family = Factory, .argument = 0, .traits = kMovesValues}},
       {"full_like ones_like zeros_like", {.family = Pointwise, .traits = kMovesValues | kReadsOnlyShape}},

@@ -50,6 +50,7 @@ enum Trait : uint32_t {
   /// then predicted for a new shape, and the kernel need not run. Its backward formula has no thresholds
   /// either.
   kAffineSizes = 1 << 19,
+  kTakesAnyReals = 1 << 20, ///< It draws numbers, but its operands are no parameters of their distribution.
 };
 
 /// What the profiler must put in a call's integer and boolean operands. By default: zeros, and full masks.

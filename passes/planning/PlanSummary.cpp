@@ -12,6 +12,7 @@ namespace {
 using namespace ir;
 using solver::Runs;
 using Updaters = llvm::ArrayRef<const Node *>;
+using NodeSet = llvm::DenseSet<NodeId>;
 
 bool isCopy(const Node &node) { return node.kind == NodeKind::Prefetch || node.kind == NodeKind::Offload; }
 
@@ -27,8 +28,8 @@ std::vector<const Node *> findUpdaters(const Graph &graph) {
 }
 
 /// The prefetches that a run skips if it follows another.
-llvm::DenseSet<NodeId> findSkipped(const Graph &graph) {
-  llvm::DenseSet<NodeId> skipped;
+NodeSet findSkipped(const Graph &graph) {
+  NodeSet skipped;
   for (const Carried &weight : findCarried(graph))
     skipped.insert(weight.fetch);
   return skipped;
@@ -49,10 +50,10 @@ Seconds timeAlone(const Graph &graph, const Node &node, const PlanRequest &reque
              : solver::offloadTime(machine, buffer.size, buffer.onDisk);
 }
 
-void simulate(const Graph &graph, Updaters updaters, const PlanRequest &request, int runs, Summary &summary) {
+void simulate(const Graph &graph, Updaters updaters, const NodeSet &skipped, const PlanRequest &request,
+              int runs, Summary &summary) {
   const Machine &machine = request.machine;
   std::vector<Seconds> expansions(graph.buffers.size()); // What each one's next reader has to spend first.
-  const llvm::DenseSet<NodeId> skipped = findSkipped(graph);
   std::vector<solver::Task> tasks;
   llvm::DenseMap<NodeId, solver::TaskIndex> taskOf;
   std::array<solver::Task, kLaneCount> upcoming; // Each gathers its lane's waits.
@@ -120,9 +121,8 @@ void measureArena(const Graph &graph, int runs, Summary &summary) {
       summary.atPeak[static_cast<Role>(role)] = atPeak[role];
 }
 
-void countCopies(const Graph &graph, Updaters updaters, const PlanRequest &request, int runs,
-                 Summary &summary) {
-  const llvm::DenseSet<NodeId> skipped = findSkipped(graph);
+void countCopies(const Graph &graph, Updaters updaters, const NodeSet &skipped, const PlanRequest &request,
+                 int runs, Summary &summary) {
   std::vector<bool> onHost(graph.buffers.size());
   for (const Node &node : graph.nodes) {
     if (node.lane == Lane::Host)
@@ -171,13 +171,14 @@ void countReplays(const Graph &graph, int runs, Summary &summary) {
 Summary summarize(const Graph &planned, const PlanRequest &request) {
   const int runs = std::max(request.accumulate, 1);
   const std::vector<const Node *> updaters = findUpdaters(planned);
+  const NodeSet skipped = findSkipped(planned);
   Summary summary;
   for (const Buffer &buffer : planned.buffers)
     if (buffer.resident || buffer.onDisk)
       summary.staging = std::max(summary.staging, buffer.size);
-  simulate(planned, updaters, request, runs, summary);
+  simulate(planned, updaters, skipped, request, runs, summary);
   measureArena(planned, runs, summary);
-  countCopies(planned, updaters, request, runs, summary);
+  countCopies(planned, updaters, skipped, request, runs, summary);
   countReplays(planned, runs, summary);
   for (size_t id = 0; id < updaters.size(); ++id)
     if (updaters[id])

@@ -479,7 +479,7 @@ void Executor::runCall(const Task &task, const PlacedCall &call) {
   if (!resumeFrom.defined())
     return;
   const at::Tensor reached = randomState(device.where()), &expected = randomStates.at(*node.replays).second;
-  if (std::memcmp(reached.const_data_ptr(), expected.const_data_ptr(), expected.nbytes()) != 0)
+  if (!haveSameBytes(reached, expected))
     throw Failure("another thread drew from the default generator, so " + node.op + " cannot be recomputed",
                   "give that thread a generator of its own, or use --recompute never");
 }
