@@ -57,6 +57,17 @@ jit::Value *Modules::addTensor(jit::Graph &graph, const std::string &name, const
   return reach(graph, name);
 }
 
+bool Modules::hasTensor(const std::string &name) const {
+  const auto [owner, own] = splitLast(name);
+  return has(owner) && byPath.at(owner).hasattr(own);
+}
+
+void Modules::tie(const std::string &name, const std::string &other) {
+  const auto [owner, own] = splitLast(name);
+  const auto [otherOwner, otherOwn] = splitLast(other);
+  byPath.at(owner).setattr(own, byPath.at(otherOwner).attr(otherOwn));
+}
+
 jit::Function &Modules::addMethod(const jit::Module &module, const std::string &name,
                                   std::shared_ptr<jit::Graph> body) {
   jit::Function *method =

@@ -25,6 +25,11 @@ public:
   jit::Value *addTensor(jit::Graph &graph, const std::string &name, const at::Tensor &tensor,
                         bool isParameter);
 
+  bool hasTensor(const std::string &name) const;
+
+  /// Makes `name` stand for the tensor that `other` has.
+  void tie(const std::string &name, const std::string &other);
+
   jit::Function &addMethod(const jit::Module &module, const std::string &name,
                            std::shared_ptr<jit::Graph> body);
 

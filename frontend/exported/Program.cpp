@@ -59,6 +59,9 @@ public:
     throw Malformed("it lacks the tensor " + shown(name));
   }
 
+  /// The names that were exported from the meta device, in the order of reading, by their type and layout.
+  std::map<std::string, std::vector<std::string>> withoutData;
+
 private:
   static int64_t countOf(const Json &size) { return checkpoint::countIn(size.at("as_int")); }
 
@@ -76,9 +79,11 @@ private:
     const c10::ScalarType type = scalarTypeOf(meta.at("dtype"));
     const size_t needed = at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(type), offset);
     const bool lacksData = needed > 0 && archive.size(record) == 0;
-    if (lacksData && allowsMeta)
+    if (lacksData && allowsMeta) {
+      withoutData[meta.dump()].push_back(name);
       return placeholderFor(at::empty_strided(sizes, strides, at::TensorOptions(c10::kMeta).dtype(type)))
           .set_requires_grad(meta.at("requires_grad").get<bool>());
+    }
     if (lacksData)
       throw Refusal("has no data for " + shown(name) + ": it was exported from meta or fake tensors",
                     "load the model's weights before exporting it");
@@ -138,6 +143,7 @@ public:
           graph->insert(c10::aten::copy_, {mutation.target, importer.named(mutation.result)});
       });
     graph->registerOutput(nestResults(*graph, call, results));
+    restoreTies();
 
     arguments.insert(arguments.begin(), c10::Argument("self", modules.root().type()));
     modules.addMethod(modules.root(), "forward", graph)
@@ -170,6 +176,22 @@ private:
     }
     localNames[name] = local;
     return true;
+  }
+
+  /// Without data, the archive does not say what is tied. But its graph reads a tied tensor by the last of
+  /// its names alone. So a tensor that is never read is taken for the next one of its layout that is.
+  void restoreTies() {
+    for (const auto &[layout, names] : payloads.withoutData) {
+      std::optional<std::string> read;
+      for (const std::string &name : llvm::reverse(names)) {
+        if (!modules.hasTensor(name))
+          continue;
+        if (importer.named(localNames.at(name))->hasUses())
+          read = name;
+        else if (read)
+          modules.tie(name, *read);
+      }
+    }
   }
 
   std::vector<Mutation> prepareMutations() {

@@ -15,8 +15,8 @@ inline constexpr const char *kModuleMark = "memopt_mark";
 /// names the device that the program was exported on, and so means whichever device it runs on.
 inline constexpr const char *kFollowsDevice = "memopt_follows_device";
 
-/// Tensors are mapped from the file. With `allowsMeta`, each that has no data is a placeholder of its own.
-/// Throws `Failure`.
+/// Tensors are mapped from the file. With `allowsMeta`, each that has no data is a placeholder, and
+/// their ties are inferred, which is sure enough only for an estimate. Throws `Failure`.
 torch::jit::Module readProgram(Archive &archive, const std::string &path, bool allowsMeta);
 
 } // namespace memopt::frontend::exported

@@ -21,15 +21,45 @@ class Mixed(nn.Module):
         return self.image(self.block(self.table(ids)).unsqueeze(1)).float().square().mean()
 
 
-@pytest.fixture(scope="module")
-def arguments(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("estimates")
+class Tied(nn.Module):
+    """Its head is its table, one layer has two names, and two others only look alike."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, shared = nn.Embedding(1000, 64), nn.Linear(64, 64)
+        self.layers = nn.Sequential(shared, nn.Linear(64, 64), shared, nn.Linear(64, 64))
+        self.head = nn.Linear(64, 1000, bias=False)
+        self.head.weight = self.table.weight
+        self.unused = nn.Linear(64, 64)
+
+    def forward(self, ids):
+        return self.head(self.layers(self.table(ids))).float().square().mean()
+
+
+def exported(model, folder, device="meta"):
     ids = torch.zeros(4, 2048, dtype=torch.long)
-    with torch.device("meta"):
-        model = Mixed()
-    torch.export.save(torch.export.export(model, (ids.to("meta"),)), folder / "model.pt2")
+    torch.export.save(torch.export.export(model, (ids.to(device),)), folder / "model.pt2")
     torch.save([(ids,)], folder / "batches.pt")
     return folder / "model.pt2", "--inputs", folder / "batches.pt", "--json"
+
+
+@pytest.fixture(scope="module")
+def arguments(tmp_path_factory):
+    with torch.device("meta"):
+        model = Mixed()
+    return exported(model, tmp_path_factory.mktemp("estimates"))
+
+
+def test_tied_weights_count_once_without_their_data(tmp_path):
+    found = {}
+    for device in ("cpu", "meta"):
+        with torch.device(device):
+            model = Tied()
+        run = mem_opt("optimize", *exported(model, tmp_path, device), "--machine", "rtx-4090")
+        found[device] = run.succeeded().json
+
+    assert found["meta"]["parameter_count"] == sum(weight.numel() for weight in model.parameters())
+    assert found["meta"]["sweep"] == found["cpu"]["sweep"]
 
 
 def test_a_sweep_needs_neither_the_weights_nor_a_gpu(arguments):

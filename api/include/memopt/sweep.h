@@ -50,7 +50,7 @@ MEMOPT_API Sweep sweep(Callable callable, const Inputs &example, const Options &
                        int points = kSweepPoints);
 
 /// Like `loadModel`, but it also opens a program that was exported on the meta device. Such a file does not
-/// say which weights are tied, so each name counts as a weight of its own.
+/// say which weights are tied, so one that is never read counts as another name of a later one of its shape.
 MEMOPT_API ModelFile loadModelToSweep(const std::string &path);
 
 /// The cards that `Options::machineFile` can name.
