@@ -120,12 +120,15 @@ Error runFuse(Graph &graph, PassContext &context) {
   return Error::success();
 }
 
-/// Most graphs have no launch, and are spared the copy that `runMeasured` works on.
-Error runCopyOverwritten(Graph &graph, PassContext &context) {
-  return llvm::any_of(graph.nodes, [](const Node &call) { return call.op == kExternalLaunch; })
-             ? runMeasured<copyOverwritten>(graph, context)
-             : Error::success();
+/// Most graphs have no call that a pass can start from, and are spared the copy that `runMeasured` works on.
+template <void (*pass)(Graph &), bool (*isStart)(const Node &)>
+Error runMeasuredIfAny(Graph &graph, PassContext &context) {
+  return llvm::any_of(graph.nodes, isStart) ? runMeasured<pass>(graph, context) : Error::success();
 }
+
+bool isLaunch(const Node &call) { return call.op == kExternalLaunch; }
+bool isTopK(const Node &call) { return call.op == "aten.topk"; }
+bool isSort(const Node &call) { return atenName(call) == "sort"; }
 
 Error runLookUpRows(Graph &graph, PassContext &context) {
   lookUpRows(graph, context.layout ? context.layout->tablesAtHome : findSparselyReadTables(graph),
@@ -173,6 +176,10 @@ constexpr Pass kPasses[] = {
 
     {"dce", "Remove calls whose results nothing reads, and unused buffers", runPlain<eliminateDeadCode>,
      Simplify},
+    {"drop-empty-masks", "Remove fills under masks that are provably false",
+     runMeasuredIfAny<dropEmptyMasks, isTopK>, Simplify},
+    {"invert-permutations", "Gather rows by a permutation's inverse, in place of scattering them into zeros",
+     runMeasuredIfAny<invertPermutations, isSort>, Simplify, kChangesRounding},
     {"constants", "Note the calls whose results the compiler folds into constants", runConstants, Simplify},
     {"elide-copies", "Remove needless copies and casts", runMeasured<elideCopies>, Simplify},
     {"cse", "Remove calls that repeat an earlier one", runPlain<eliminateCommonSubexpressions>, Simplify,
@@ -191,7 +198,7 @@ constexpr Pass kPasses[] = {
     {"fuse", "Join pointwise calls and row reductions into generated kernels", runFuse, Lower,
      kChangesRounding | kMovesReads},
     {"copy-overwritten", "Have external kernels overwrite copies of activations in backward",
-     runCopyOverwritten, Lower},
+     runMeasuredIfAny<copyOverwritten, isLaunch>, Lower},
     {"in-place", "Have pointwise calls overwrite operands that nothing needs later",
      runMeasured<writeInPlace>, Lower},
     {"look-up-rows", "Have frozen embeddings read at their homes, instead of copied whole", runLookUpRows,

@@ -81,7 +81,7 @@ std::vector<std::pair<llvm::StringRef, OpInfo>> rows() {
        "native_group_norm_backward native_batch_norm_backward _adaptive_avg_pool2d "
        "_adaptive_avg_pool2d_backward "
        "avg_pool2d_backward max_pool2d_with_indices_backward upsample_nearest2d upsample_nearest2d_backward "
-       "upsample_bilinear2d upsample_bilinear2d_backward sort topk",
+       "upsample_bilinear2d upsample_bilinear2d_backward sort argsort topk",
        {.traits = kAffineSizes}},
       {"native_batch_norm", {.traits = kUpdatesStatistics | kAffineSizes}},
       {"batch_norm cudnn_batch_norm miopen_batch_norm _batch_norm_impl_index "

@@ -1,7 +1,6 @@
 /// \file
 /// Small rewrites of a logical graph. See docs/internals/passes.md. Each leaves the calls that it changes
-/// unmeasured (ir/Editing.h), and only the folding of constants and the rewrites of products can change a
-/// result.
+/// unmeasured (ir/Editing.h), and passes/Passes.cpp marks those that can change a result.
 #pragma once
 
 #include "ir/Graph.h"
@@ -27,6 +26,14 @@ void eliminateCommonSubexpressions(ir::Graph &graph);
 
 /// Removes copies whose source can stand in for them, and casts that only pass through a wider type.
 void elideCopies(ir::Graph &graph);
+
+/// Removes fills under a mask that is provably false, as where a router looks among its choices for an expert
+/// beyond the last.
+void dropEmptyMasks(ir::Graph &graph);
+
+/// Where rows are scattered into zeros by a permutation, as in the backward of a router, gathers them by its
+/// inverse instead. Only the sign of a zero can differ.
+void invertPermutations(ir::Graph &graph);
 
 /// Has a negative log-likelihood over many classes first pick each row's own. That part can be fused with the
 /// softmax, so that the logarithms are never stored.

@@ -1,0 +1,74 @@
+#include "ir/Editing.h"
+#include "passes/simplify/Simplify.h"
+
+#include <llvm/ADT/DenseSet.h>
+
+namespace memopt::passes {
+namespace {
+
+using namespace ir;
+
+/// What is known of every element of a buffer.
+struct Values {
+  std::optional<int64_t> limit; ///< Each is an i64 below this.
+  bool areFalse = false;
+};
+
+Values valuesOf(const Graph &graph, const Node &call, const Operand &result,
+                const std::vector<Values> &known) {
+  if (call.operands.front().changes() || !coversBuffer(graph, result))
+    return {};
+  const Operand &source = call.operands.front();
+  if (call.op == "aten.topk" && result.result == 1 && !source.sizes.empty()) {
+    const int64_t dim = integerArgument(call, 2).value_or(-1);
+    return {source.sizes[dim < 0 ? dim + std::ssize(source.sizes) : dim]};
+  }
+  const std::optional<int64_t> limit = source.dtype == DType::I64 ? known[source.buffer].limit : std::nullopt;
+  if (result.result == 0 && result.dtype == DType::I64 &&
+      (atenName(call) == "sort" || call.op == "aten.clone"))
+    return {limit};
+  // Any larger bound would do for this shape. But a template, which serves other shapes, only keeps to what
+  // has been equal.
+  return {.areFalse = (call.op == "aten.ge.Scalar" || call.op == "aten.eq.Scalar") && limit &&
+                      integerArgument(call, 1) == limit};
+}
+
+bool fillsNothing(const Node &call, const std::vector<Values> &known) {
+  return (call.op == "aten.masked_fill_.Scalar" || call.op == "aten.masked_fill.Scalar") &&
+         call.arguments.at(0).kind == Argument::Kind::Operand &&
+         call.arguments.at(1).kind == Argument::Kind::Operand &&
+         known[call.operands[call.arguments[1].integer].buffer].areFalse;
+}
+
+/// `elide-copies` then removes it. One of the forward pass stays: it fuses, and tiling may start from it.
+void turnIntoCopy(Node &fill) {
+  const Operand source = fill.operands.front(), *result = soleResult(fill);
+  if (fill.phase == Phase::Forward || !result || result->sizes != source.sizes || !isRowMajor(*result))
+    return;
+  fill.operands = {source, *result};
+  fill.op = "aten.clone";
+  fill.arguments = {operandAt(0), integer(kContiguousFormat)};
+  markUnmeasured(fill);
+}
+
+} // namespace
+
+void dropEmptyMasks(Graph &graph) {
+  std::vector<Values> known(graph.buffers.size());
+  llvm::DenseSet<NodeId> dropped;
+  for (Node &call : graph.nodes) {
+    if (fillsNothing(call, known)) {
+      if (call.operands.front().changes())
+        dropped.insert(call.id);
+      else
+        turnIntoCopy(call);
+    }
+    for (const Operand &view : call.operands)
+      if (view.changes())
+        known[view.buffer] = valuesOf(graph, call, view, known);
+  }
+  std::erase_if(graph.nodes, [&](const Node &call) { return dropped.contains(call.id); });
+  eliminateDeadCode(graph);
+}
+
+} // namespace memopt::passes
