@@ -1,9 +1,6 @@
 #include "engine/planned/Speculation.h"
 
-#include "ir/Editing.h"
-#include "ir/ExternalLaunch.h"
-#include "ir/fusion/Program.h"
-#include "ir/ops/OpInfo.h"
+#include "ir/ValueChecks.h"
 #include "runtime/Tensors.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -27,38 +24,8 @@ std::pair<double, double> rangeOf(const at::Tensor &tensor) {
 }
 
 bool canBeGuessed(const compiler::Plan &plan) {
-  const auto mayAbort = [](const ir::Node &node) {
-    return node.op.starts_with("aten._assert") || ir::followsUncheckedIndices(node);
-  };
   return plan.written.empty() && !plan.compiled.captured.readsInputStorages &&
-         llvm::none_of(plan.compiled.planned.nodes, mayAbort);
-}
-
-/// Whether the value of a floating-point input can reach a kernel that asserts a range.
-bool checksReals(const ir::Graph &graph) {
-  std::vector<bool> follows(graph.buffers.size());
-  for (const ir::Node &call : graph.nodes) {
-    bool readsReal = false, readsIndex = false;
-    for (const ir::Operand &view : call.operands) {
-      const bool isReal = !ir::isIntegral(view.dtype);
-      if (view.needsData() &&
-          (follows[view.buffer] || (isReal && graph.buffers[view.buffer].role == ir::Role::Input)))
-        (isReal || view.dtype == ir::DType::Bool ? readsReal : readsIndex) = true;
-    }
-    if (!readsReal && !readsIndex)
-      continue;
-    const ir::OpInfo &info = ir::opInfo(call.op);
-    const bool takesAnything = call.op == fusion::kOperator || ir::isBuiltin(call) ||
-                               (info.has(ir::kMatrixUnits) && info.trial == ir::TrialValues::Default) ||
-                               info.family == ir::Family::Pointwise || info.has(ir::kTakesAnyReals);
-    if (!takesAnything &&
-        (readsIndex || call.draw >= 0 || info.has(ir::kChecksRange) || ir::atenName(call).empty()))
-      return true;
-    for (const ir::Operand &view : call.operands)
-      if (view.changes())
-        follows[view.buffer] = true;
-  }
-  return false;
+         !ir::checksMoreThanRanges(plan.compiled.planned);
 }
 
 } // namespace
@@ -107,7 +74,7 @@ void Speculation::learn(const Call &call, const compiler::PlanPtr &plan,
       known = {std::min(known.first, given.first), std::max(known.second, given.second)};
     return;
   }
-  history = {plan, recording.outsideInputs(), call.ranges, checksReals(plan->compiled.planned)};
+  history = {plan, recording.outsideInputs(), call.ranges, ir::checksReals(plan->compiled.planned)};
   size_t bytes = 0;
   for (const at::Tensor &input : history.outsideInputs)
     bytes += input.nbytes();

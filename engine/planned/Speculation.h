@@ -5,7 +5,7 @@
 /// A wrong guess costs a forward pass, and must do no other harm. So a plan is only guessed if it writes to
 /// no state, and if the inputs stay within the ranges that it has been right for: on a GPU, an index or a
 /// probability that is out of range would end the process. Floating-point inputs that lead to neither are
-/// free.
+/// free, and a plan whose kernels check more than ranges is never guessed.
 #pragma once
 
 #include "compiler/PlanCache.h"
