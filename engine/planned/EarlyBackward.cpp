@@ -7,8 +7,8 @@
 namespace memopt::engine {
 namespace {
 
-/// A loop that has been this irregular is left alone.
-constexpr int kMostMisses = 4;
+/// A miss is forgiven after this many backward passes. A loop that has more than a few open is left alone.
+constexpr int kPassesPerMiss = 32, kMostDebt = 3 * kPassesPerMiss;
 
 bool areEqual(const Controls &a, const Controls &b) {
   return a.lossScale == b.lossScale && a.clip == b.clip && a.firstBatch == b.firstBatch &&
@@ -26,7 +26,7 @@ bool canStartEarly(const compiler::Plan &plan) {
 
 std::optional<runtime::Executor::Outside> EarlyBackward::guess(const compiler::Plan &plan,
                                                                const Controls &controls) const {
-  if (!hasRepeated || misses >= kMostMisses || !areEqual(controls, lastControls) || !canStartEarly(plan))
+  if (!hasRepeated || debt > kMostDebt || !areEqual(controls, lastControls) || !canStartEarly(plan))
     return std::nullopt;
   const frontend::Port &seed = plan.compiled.captured.seeds.front();
   if (ir::elementCount(seed.view) != 1 || runtime::scalarType(seed.view.dtype) != onDevice.scalar_type())
@@ -35,7 +35,9 @@ std::optional<runtime::Executor::Outside> EarlyBackward::guess(const compiler::P
 }
 
 bool EarlyBackward::confirm(const at::Tensor &gradient, const Controls &controls, bool isInUse) {
-  if (!isInUse && (hasRepeated || misses >= kMostMisses || gradient.numel() != 1))
+  debt = std::max(debt - 1, 0);
+  hasRepeated &= areEqual(controls, lastControls);
+  if (!isInUse && (hasRepeated || debt > kMostDebt || gradient.numel() != 1))
     return false;
   const runtime::PlainDispatch plain;
   const at::Tensor value = gradient.to(c10::kCPU, /*non_blocking=*/false, /*copy=*/true);
@@ -54,7 +56,7 @@ bool EarlyBackward::confirm(const at::Tensor &gradient, const Controls &controls
 
 void EarlyBackward::noteWaste() {
   hasRepeated = false;
-  ++misses;
+  debt += kPassesPerMiss;
 }
 
 } // namespace memopt::engine

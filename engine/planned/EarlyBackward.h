@@ -27,7 +27,7 @@ private:
   at::Tensor retired; ///< A run that has started from the last guess may still be reading it.
   Controls lastControls;
   bool hasRepeated = false;
-  int misses = 0;
+  int debt = 0; ///< The backward passes until all misses are forgiven.
 };
 
 } // namespace memopt::engine

@@ -1,0 +1,1 @@
+memopt_test(planned_engine_tests memopt_engine memopt_frontend)
