@@ -123,7 +123,7 @@ def test_a_step_that_is_too_large_is_an_answer():
 
 
 def test_a_budget_that_the_card_cannot_give_says_so():
-    found = memopt.sweep(Products(width=2**16, layers=1), rows_of(16, 2**16), machine="rtx-3060")
+    found = memopt.sweep(Products(width=2**17, layers=1), rows_of(16, 2**17), machine="rtx-3060")
 
     assert not found.fits
     assert "needs a larger GPU" in found.shortage
