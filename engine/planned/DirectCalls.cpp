@@ -61,6 +61,19 @@ Bytes roomForStreaming(llvm::ArrayRef<Bytes> streamed, Bytes arena) {
   return room;
 }
 
+/// Attention may grow with the square of the inputs. A cache is replaced layer by layer, which leaves gaps.
+Bytes heapFor(const Precedent &precedent, llvm::ArrayRef<at::Tensor> inputs,
+              llvm::ArrayRef<at::Tensor> caches) {
+  constexpr double kBeyondAnyBudget = 0x1p60;
+  double growth = 1;
+  for (const auto &[input, known] : llvm::zip(inputs, precedent.inputElements))
+    growth = std::max(growth, static_cast<double>(input.numel()) / static_cast<double>(known));
+  const auto cached =
+      static_cast<double>(sumOf(caches, [](const at::Tensor &each) { return each.nbytes(); }));
+  const double needed = std::max(static_cast<double>(precedent.memory.count) * growth * growth, cached * 1.5);
+  return {static_cast<int64_t>(std::min(needed, kBeyondAnyBudget))};
+}
+
 } // namespace
 
 std::optional<Precedent> PlannedEngine::precedent(llvm::ArrayRef<at::Tensor> inputs) const {
@@ -78,25 +91,11 @@ std::optional<Precedent> PlannedEngine::precedent(llvm::ArrayRef<at::Tensor> inp
                    outputs + largest * kLargeTensorsAtOnce};
 }
 
-/// Attention may grow with the square of the inputs. A cache is replaced layer by layer, which leaves gaps.
-bool PlannedEngine::hasRoomLike(const Precedent &precedent, llvm::ArrayRef<at::Tensor> inputs,
-                                llvm::ArrayRef<at::Tensor> caches) const {
-  if (inputs.size() != precedent.inputElements.size())
-    return false;
-  double growth = 1;
-  for (const auto &[input, known] : llvm::zip(inputs, precedent.inputElements))
-    growth = std::max(growth, static_cast<double>(input.numel()) / static_cast<double>(known));
-  const auto cached =
-      static_cast<double>(sumOf(caches, [](const at::Tensor &each) { return each.nbytes(); }));
-  return std::max(static_cast<double>(precedent.memory.count) * growth * growth, cached * 1.5) <=
-         static_cast<double>(pool.heap().room(direct->heapStart).count);
-}
-
 /// Weights that are not resident get half of the arena's free part, and the heap the rest. Where plans carry
-/// weights, few are resident, so they get more.
-Bytes PlannedEngine::roomForWeights() const {
-  const int64_t quarters = (pool.arenaSize() - store.residentsEnd()).count / 4 / kAlignment.count;
-  return kAlignment * (quarters * (compiler.carriesWeights() ? 3 : 2));
+/// weights, few are resident, so they get more until a call needs half of the heap that this leaves.
+Bytes PlannedEngine::roomForWeights(Bytes forHeap) const {
+  const Bytes quarter = kAlignment * ((pool.arenaSize() - store.residentsEnd()).count / 4 / kAlignment.count);
+  return quarter * (compiler.carriesWeights() && forHeap * 2 <= quarter ? 3 : 2);
 }
 
 /// The residents that lie beyond `end` go to the host, if that has room for them.
@@ -115,7 +114,7 @@ void PlannedEngine::evictResidentsBeyond(Bytes end) {
   }
 }
 
-void PlannedEngine::startDirectCalls(const Precedent &precedent) {
+void PlannedEngine::startDirectCalls(const Precedent &precedent, Bytes forHeap) {
   settle();
   runner.lendArena();
   pool.caches().dropIdle();
@@ -125,9 +124,9 @@ void PlannedEngine::startDirectCalls(const Precedent &precedent) {
     if (llvm::is_contained(precedent.chunks, chunk.name) &&
         std::ranges::count(residents, chunk.name, &ir::Buffer::name) == 0)
       streamed.push_back(chunk.size);
-  if (!streamed.empty() && !mostlyFit(streamed, roomForWeights()) && store.diskBytes() == Bytes{})
+  if (!streamed.empty() && !mostlyFit(streamed, roomForWeights(forHeap)) && store.diskBytes() == Bytes{})
     evictResidentsBeyond(pool.arenaSize() - roomForStreaming(streamed, pool.arenaSize()));
-  direct = DirectRun::start(context, streamed.empty() ? Bytes{} : roomForWeights());
+  direct = DirectRun::start(context, streamed.empty() ? Bytes{} : roomForWeights(forHeap));
 }
 
 bool PlannedEngine::callDirectly(Precedent &precedent, llvm::ArrayRef<at::Tensor> inputs,
@@ -138,14 +137,17 @@ bool PlannedEngine::callDirectly(Precedent &precedent, llvm::ArrayRef<at::Tensor
     return tensor.device() == device.where() && !frontend::lacksMemory(tensor);
   };
   if (precedent.isSpent || !allowsDirectCalls || !llvm::all_of(inputs, isOnDevice) ||
-      !llvm::all_of(caches, isOnDevice))
+      !llvm::all_of(caches, isOnDevice) || inputs.size() != precedent.inputElements.size())
     return false;
-  if (direct && direct->ring == Bytes{} && !direct->sizesOnHost(precedent.chunks).empty())
+  const Bytes forHeap = heapFor(precedent, inputs, caches);
+  const bool lacksRing = direct && direct->ring == Bytes{} && !direct->sizesOnHost(precedent.chunks).empty();
+  // While the ring shrinks, the caches wait on the host.
+  if (lacksRing || (direct && direct->ring > roomForWeights(forHeap) && forHeap <= pool.freeHostMemory()))
     endDirectCalls();
   if (!direct)
-    startDirectCalls(precedent);
+    startDirectCalls(precedent, forHeap);
   if (!direct || !mostlyFit(direct->sizesOnHost(precedent.chunks), direct->ring) ||
-      !hasRoomLike(precedent, inputs, caches))
+      forHeap > pool.heap().room(direct->heapStart))
     return false;
 
   runtime::Heap &heap = pool.heap();

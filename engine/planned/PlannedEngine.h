@@ -141,11 +141,9 @@ private:
   void recordBackward(frontend::Recording &recording, const StepKind &kind);
   std::optional<Speculation::Guess> guessFor(const Speculation::Call &call, Purpose purpose);
 
-  bool hasRoomLike(const Precedent &precedent, llvm::ArrayRef<at::Tensor> inputs,
-                   llvm::ArrayRef<at::Tensor> caches) const;
-  Bytes roomForWeights() const;
+  Bytes roomForWeights(Bytes forHeap) const;
   void evictResidentsBeyond(Bytes end);
-  void startDirectCalls(const Precedent &precedent);
+  void startDirectCalls(const Precedent &precedent, Bytes forHeap);
   void endDirectCalls();
 
   void prepareToCompile();

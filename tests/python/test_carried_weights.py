@@ -3,12 +3,17 @@
 import copy
 import json
 import re
+import time
 
 import pytest
 import torch
+import trainers
+import transformers as hf
 from adapters import llama, lora, trained
 from test_direct_calls import generate_both
 from twins import adamw, assert_close, batches, mlp, optimize, seed
+
+LOSS_SCALE = 1024
 
 
 def tokens(length=48, rows=4):
@@ -108,6 +113,48 @@ def test_training_matches_eager(between, twins, device):
     model, eager = twins
     assert_close(run(model, device, between), run(eager, device, between))
     assert model.report().peak_bytes <= model.report().budget_bytes
+
+
+class Fp16Trainer(hf.Trainer):
+    """`fp16=True` works on a GPU only."""
+
+    def training_step(self, model, inputs, *_):
+        with torch.autocast(model.device.type, torch.float16):
+            loss = model(**inputs).loss
+        (loss * LOSS_SCALE).backward()
+        for weight in trained(model):
+            weight.grad /= LOSS_SCALE
+        return loss.detach()
+
+
+@pytest.mark.parametrize(("amp", "tolerance"), [("off", 1e-4), ("fp16", 1e-2)])
+def test_a_stock_trainer_whose_backward_may_start_early(
+    amp, tolerance, slow_link, device, monkeypatch, tmp_path
+):
+    def history(model, kind=hf.Trainer):
+        model.get_input_embeddings().register_forward_hook(lambda *_: time.sleep(0.2))
+        options = trainers.settings(tmp_path, device, max_steps=10, eval_steps=5, save_strategy="no")
+        arguments = hf.TrainingArguments(
+            **options | {"per_device_train_batch_size": 4, "learning_rate": 1e-3}
+        )
+        return trainers.history_of(kind(model, arguments, train_dataset=rows, eval_dataset=rows[:4]))
+
+    monkeypatch.setenv("MEMOPT_STRESS", "1")
+    module = lora(llama(hidden_size=128, intermediate_size=256, num_hidden_layers=12))
+    rows = [{"input_ids": row, "labels": row} for row in tokens(rows=40)["input_ids"]]
+    model = optimize(
+        module, tokens(), device, budget="6MiB", recompute="never", amp=amp, loss_scale=LOSS_SCALE
+    )
+    assert carried_chunks(model.ir())
+    expected = history(copy.deepcopy(module), Fp16Trainer if amp == "fp16" else hf.Trainer)
+    assert_close(history(model), expected, tolerance)
+
+
+def test_weights_give_way_to_a_growing_cache(twins, device):
+    model, eager = twins
+    prompts = tokens(20, 2)["input_ids"].to(device)
+    generate_both(model.eval(), eager.eval(), prompts, 1e-3, max_new_tokens=40, min_new_tokens=40)
+    assert model.report().direct_calls >= 38
 
 
 def test_decoding_and_training_take_turns_in_the_arena(twins, device):
