@@ -3,6 +3,7 @@
 #include "frontend/Dispatch.h"
 #include "frontend/Schemas.h"
 #include "frontend/capture/ConstantFolding.h"
+#include "frontend/capture/IndexCounts.h"
 #include "frontend/capture/LayerDrop.h"
 #include "frontend/capture/ValueDependence.h"
 #include "ir/Editing.h"
@@ -136,7 +137,7 @@ void Recorder::dispatch(const c10::OperatorHandle &op, Stack &stack) {
   const ValueDependence dependence = valueDependenceOf(op, arguments);
   if (dependence == ValueDependence::None)
     return recordCall(op, stack);
-  if (fold(op, stack))
+  if (countBoundedIndices(*this, op, stack) || fold(op, stack))
     return;
   if (dependence == ValueDependence::Number)
     refuse("the model reads a tensor's value with " + runtime::nameOf(op) +

@@ -1,4 +1,5 @@
 #include "ir/Editing.h"
+#include "ir/IndexLimits.h"
 #include "passes/simplify/Simplify.h"
 
 #include <llvm/ADT/DenseSet.h>
@@ -10,26 +11,23 @@ using namespace ir;
 
 /// What is known of every element of a buffer.
 struct Values {
-  std::optional<int64_t> limit; ///< Each is an i64 below this.
+  IndexLimit limit;
   bool areFalse = false;
 };
 
 Values valuesOf(const Graph &graph, const Node &call, const Operand &result,
                 const std::vector<Values> &known) {
-  if (call.operands.front().changes() || !coversBuffer(graph, result))
-    return {};
+  const auto limitOf = [&](const Operand &view) {
+    return view.dtype == DType::I64 ? known[view.buffer].limit : std::nullopt;
+  };
   const Operand &source = call.operands.front();
-  if (call.op == "aten.topk" && result.result == 1 && !source.sizes.empty()) {
-    const int64_t dim = integerArgument(call, 2).value_or(-1);
-    return {source.sizes[dim < 0 ? dim + std::ssize(source.sizes) : dim]};
-  }
-  const std::optional<int64_t> limit = source.dtype == DType::I64 ? known[source.buffer].limit : std::nullopt;
-  if (result.result == 0 && result.dtype == DType::I64 &&
-      (atenName(call) == "sort" || call.op == "aten.clone"))
-    return {limit};
+  if (source.changes() || !coversBuffer(graph, result))
+    return {};
+  const IndexLimit limit = limitOf(source);
   // Any larger bound would do for this shape. But a template, which serves other shapes, only keeps to what
   // has been equal.
-  return {.areFalse = (call.op == "aten.ge.Scalar" || call.op == "aten.eq.Scalar") && limit &&
+  return {.limit = indexLimit(graph, call, result, limitOf),
+          .areFalse = (call.op == "aten.ge.Scalar" || call.op == "aten.eq.Scalar") && limit &&
                       integerArgument(call, 1) == limit};
 }
 
