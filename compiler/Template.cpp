@@ -35,7 +35,7 @@ void dropMeasurements(ir::Graph &graph) {
 }
 
 /// A constant of the forward pass is taken from each new one. Any other stays as it is, and so is structure.
-void sortOutConstants(Lowered &step, ir::Outliner &out) {
+void sortOutConstants(Lowered &step, frontend::Outliner &out) {
   const auto isOfForward = [&](const ConstantOrigin &origin) {
     return std::cmp_less(origin.index,
                          origin.isFolded ? step.captured.forwardCalls : step.captured.forwardConstants);
@@ -130,7 +130,7 @@ bool Templates::Template::serves(const Captured &step, const StepKind &wanted) c
 void Templates::learn(Lowered step, const StepKind &kind) {
   const auto forward = step.captured.forwardOutline, backward = step.captured.backwardOutline;
   dropMeasurements(step.captured.graph);
-  ir::Outliner out;
+  frontend::Outliner out;
   out.add(step.captured.graph);
   forEachPort(step.captured, [&](const Port &port) {
     out.addText(port.buffer);
@@ -142,7 +142,7 @@ void Templates::learn(Lowered step, const StepKind &kind) {
     out.addStructure(grid.count);
     grids.insert(grids.end(), {grid.batches, grid.tokens});
   }
-  ir::Outline outline = out.finish();
+  frontend::Outline outline = out.finish();
   if (backward)
     llvm::append_range(outline.numbers, backward->numbers);
 
@@ -172,7 +172,7 @@ std::optional<Lowered> Templates::Template::instantiate(const frontend::StepSoFa
     const auto numbers = toGrids.predict(given);
     if (!numbers)
       return std::nullopt;
-    ir::Filler filler(*numbers);
+    frontend::Filler filler(*numbers);
     for (passes::TileGrid &grid : grids)
       grid = {filler.take(), filler.take(), grid.count};
   }
@@ -182,13 +182,13 @@ std::optional<Lowered> Templates::Template::instantiate(const frontend::StepSoFa
 
   Lowered step = sample;
   Captured &captured = step.captured;
-  ir::Filler filler(*numbers);
+  frontend::Filler filler(*numbers);
   filler.fill(captured.graph);
   forEachPort(captured, [&](Port &port) { filler.fill(port.view); });
   captured.result = forward.rest.result;
   captured.forwardKey = forward.rest.forwardKey;
   if (!captured.backwardKey.empty())
-    captured.backwardKey = ir::Outline{backwardStructure, filler.rest.vec()}.key();
+    captured.backwardKey = frontend::Outline{backwardStructure, filler.rest.vec()}.key();
   return hasSoundPrograms(captured.graph) && renewConstants(step, forward) ? std::optional(std::move(step))
                                                                            : std::nullopt;
 }

@@ -79,6 +79,8 @@ Operator::Operator(const std::string &name) {
   handle = std::make_shared<c10::OperatorHandle>(*found);
 }
 
+const c10::FunctionSchema &Operator::schema() const { return handle->schema(); }
+
 Stack Operator::bind(const ir::Node &node, c10::Device device,
                      llvm::function_ref<at::Tensor(size_t)> tensorFor) const {
   const PlainDispatch plain;

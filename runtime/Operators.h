@@ -26,6 +26,8 @@ public:
   /// Throws `Failure` if LibTorch has no such operator.
   explicit Operator(const std::string &name);
 
+  const c10::FunctionSchema &schema() const;
+
   /// The arguments of `node`, with `tensorFor` giving the tensor for each operand's index.
   Stack bind(const ir::Node &node, c10::Device device,
              llvm::function_ref<at::Tensor(size_t)> tensorFor) const;

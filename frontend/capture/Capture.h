@@ -5,8 +5,8 @@
 #include "frontend/State.h"
 #include "frontend/Step.h"
 #include "frontend/WorkingCopies.h"
+#include "frontend/capture/Outline.h"
 #include "frontend/capture/Profiler.h"
-#include "ir/Outline.h"
 #include "support/Failure.h"
 
 #include <set>
@@ -48,7 +48,7 @@ struct Captured {
 
   /// All that steers the backward pass, unless that has user code. Null if no other shape may follow from
   /// this one.
-  std::shared_ptr<const ir::Outline> forwardOutline;
+  std::shared_ptr<const Outline> forwardOutline;
   size_t forwardCalls = 0, forwardConstants = 0;
   bool backwardIsRegular = true; ///< See `BackwardPass::Structure`.
 
@@ -60,7 +60,7 @@ struct Captured {
 
   // The rest is for a `Recording`. Its `inputs` end with the real tensors that forward reads.
   std::string forwardKey, backwardKey;
-  std::shared_ptr<const ir::Outline> backwardOutline;
+  std::shared_ptr<const Outline> backwardOutline;
   /// Another call with the same forward pass may have another backward pass, since this one has hooks or
   /// reads values, as `prod`'s formula looks for zeros.
   bool backwardMayDiffer = false;

@@ -1,7 +1,7 @@
 #include "frontend/capture/ProfileGuesser.h"
 
+#include "frontend/capture/Outline.h"
 #include "ir/Editing.h"
-#include "ir/Outline.h"
 #include "runtime/BackendFlags.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -16,7 +16,7 @@ constexpr size_t kMostSites = 8192, kMostDimensions = 6;
 constexpr int64_t kWidestWindow = 64;
 
 /// Adds each size divided by `divisor`, with every remainder that can tip it over.
-void addQuotients(ir::Outliner &out, const ir::Node &call, int64_t divisor, llvm::ArrayRef<int64_t> addends) {
+void addQuotients(Outliner &out, const ir::Node &call, int64_t divisor, llvm::ArrayRef<int64_t> addends) {
   for (const ir::Operand &view : call.operands)
     for (int64_t size : view.sizes)
       for (int64_t addend : addends)
@@ -35,9 +35,9 @@ std::optional<std::set<int64_t>> possibleStrides(const ir::Node &call) {
 
 /// The call's site, and numbers that each size of its results is known to be an affine function of. Empty if
 /// that is not known: a quotient that is missing here would pass for a constant over a few samples.
-std::optional<ir::Outline> outlineOfSite(const ir::Node &call, size_t place) {
+std::optional<Outline> outlineOfSite(const ir::Node &call, size_t place) {
   const ir::OpInfo &info = ir::opInfo(call.op);
-  ir::Outliner out;
+  Outliner out;
   out.addStructure(static_cast<int64_t>(place));
   out.addText(runtime::BackendFlags::current().key());
   out.add(call);
@@ -71,8 +71,8 @@ std::optional<ir::Outline> outlineOfSite(const ir::Node &call, size_t place) {
 }
 
 /// Attention returns its lengths beside its tensors.
-ir::Outline outlineOfSizes(const Profile &profile) {
-  ir::Outliner out;
+Outline outlineOfSizes(const Profile &profile) {
+  Outliner out;
   out.addStructure({profile.syncs, profile.draws, std::ssize(profile.undeclaredWrites)});
   for (const ProfiledResult &result : profile.results) {
     out.addStructure({static_cast<int64_t>(result.kind), static_cast<int64_t>(result.view.dtype),
@@ -116,7 +116,7 @@ bool canBeGuessed(const Profile &profile) {
 } // namespace
 
 void ProfileGuesser::learn(const ir::Node &call, size_t place, const Profile &profile) {
-  const std::optional<ir::Outline> given = outlineOfSite(call, place);
+  const std::optional<Outline> given = outlineOfSite(call, place);
   if (!given)
     return;
   if (!canBeGuessed(profile)) {
@@ -125,7 +125,7 @@ void ProfileGuesser::learn(const ir::Node &call, size_t place, const Profile &pr
   }
   if (sites.size() == kMostSites)
     sites.clear();
-  const ir::Outline sizes = outlineOfSizes(profile);
+  const Outline sizes = outlineOfSizes(profile);
   Site &site = sites[given->structure];
   if (site.structure != sizes.structure)
     site = {.structure = sizes.structure};
@@ -140,7 +140,7 @@ void ProfileGuesser::learn(const ir::Node &call, size_t place, const Profile &pr
 }
 
 std::optional<Profile> ProfileGuesser::guess(const ir::Node &call, size_t place) const {
-  const std::optional<ir::Outline> given = outlineOfSite(call, place);
+  const std::optional<Outline> given = outlineOfSite(call, place);
   const auto site = given ? sites.find(given->structure) : sites.end();
   const auto sizes = site == sites.end() ? std::nullopt : site->second.sizes.predict(given->numbers);
   if (!sizes)
@@ -148,7 +148,7 @@ std::optional<Profile> ProfileGuesser::guess(const ir::Node &call, size_t place)
   Profile profile = site->second.last;
   profile.workspace = {};
   profile.hasRun = false;
-  ir::Filler fromSizes(*sizes);
+  Filler fromSizes(*sizes);
   for (ProfiledResult &result : profile.results)
     for (int64_t &size : result.view.sizes)
       size = fromSizes.take();
@@ -159,7 +159,7 @@ std::optional<Profile> ProfileGuesser::guess(const ir::Node &call, size_t place)
   const auto layouts = site->second.layouts.predict(productsOfSizes(profile));
   if (!layouts)
     return std::nullopt;
-  ir::Filler fromLayouts(*layouts);
+  Filler fromLayouts(*layouts);
   for (ProfiledResult &result : llvm::make_filter_range(profile.results, isFresh)) {
     for (int64_t &stride : result.view.strides)
       stride = fromLayouts.take();

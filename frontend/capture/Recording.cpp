@@ -139,14 +139,14 @@ void Recording::recordBackward(const StepOptions &options) {
   captured.backwardMayDiffer =
       hasUserCode || recorder.valueReads > valueReads || !captured.backwardInputs.empty();
 
-  ir::Outliner out;
+  Outliner out;
   out.add(recorder.graph, forward.graph.buffers.size(), forward.forwardCalls);
   for (const std::vector<Port> *ports :
        {&captured.seeds, &captured.outputs, &captured.backwardInputs, &captured.backwardOutputs})
     outlinePorts(out, *ports);
   for (const std::optional<Port> &port : captured.inputGradients)
     out.addStructure(port ? port->view.buffer : -1);
-  captured.backwardOutline = std::make_shared<ir::Outline>(out.finish());
+  captured.backwardOutline = std::make_shared<Outline>(out.finish());
   backwardKey = captured.backwardOutline->key();
 }
 

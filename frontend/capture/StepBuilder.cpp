@@ -166,7 +166,7 @@ at::Tensor StepBuilder::addOutput(const at::Tensor &result) {
   return recorder.standIn(view);
 }
 
-void outlinePorts(ir::Outliner &out, llvm::ArrayRef<Port> ports) {
+void outlinePorts(Outliner &out, llvm::ArrayRef<Port> ports) {
   out.addStructure(std::ssize(ports));
   for (const Port &port : ports) {
     out.addText(port.buffer);
@@ -176,7 +176,7 @@ void outlinePorts(ir::Outliner &out, llvm::ArrayRef<Port> ports) {
 }
 
 bool StepBuilder::outlineForward(const std::optional<BackwardPass> &backward) {
-  ir::Outliner out;
+  Outliner out;
   out.add(recorder.graph, state.size());
   outlinePorts(out, captured.inputs);
   outlinePorts(out, captured.outputs);
@@ -187,7 +187,7 @@ bool StepBuilder::outlineForward(const std::optional<BackwardPass> &backward) {
       backward ? backward->structure(recorder) : BackwardPass::Structure{};
   out.addStructure(autograd.numbers);
   out.addStructure(autograd.hasUserCode);
-  captured.forwardOutline = std::make_shared<ir::Outline>(out.finish());
+  captured.forwardOutline = std::make_shared<Outline>(out.finish());
   captured.backwardIsRegular = autograd.isRegular;
   captured.forwardCalls = recorder.graph.nodes.size();
   captured.forwardConstants = recorder.constants.size();

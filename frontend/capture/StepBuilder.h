@@ -64,7 +64,7 @@ private:
   std::map<size_t, ir::BufferId> inputBuffers; ///< By the first input in each.
 };
 
-void outlinePorts(ir::Outliner &out, llvm::ArrayRef<Port> ports);
+void outlinePorts(Outliner &out, llvm::ArrayRef<Port> ports);
 
 /// Has `record` run the model. If the model could tell a dense copy from its original, that goes into
 /// `asGiven`, and all starts again.

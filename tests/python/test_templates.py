@@ -117,6 +117,36 @@ def test_what_changes_in_steps_is_not_taken_for_a_constant(name, static, device)
     train_both(after_layer(STEPWISE[name]), data, device, static=static)
 
 
+def masked_best(h, count, dim):
+    values, places = h.topk(count, dim)
+    return values.clone().masked_fill_(places >= 8, 0)
+
+
+ALONG = {
+    "masked topk": masked_best,
+    "sum": lambda h, count, dim: h.sum(dim).sin() * count,
+    "largest": lambda h, count, dim: h.amax(dim).sin() * count,
+    "selection": lambda h, count, dim: h.index_select(dim, torch.arange(count, device=h.device)),
+}
+
+
+@pytest.mark.parametrize("name", ALONG)
+def test_what_holds_along_one_dimension_is_not_carried_to_another(name, device):
+    """In all but the last calls, the dimension that is named has 8 places."""
+    seed()
+    module = Body(lambda self, x, *rest: ALONG[name](self.layer(x).sum(-1), *rest), layer=nn.Linear(4, 4))
+    lengths = zip((40, 5, 6, 7, 9, 10, 11, 13), (6, 2, 4, 3, 5, 2, 3, 4), strict=True)
+    calls = [each for length, count in lengths for each in ((8, length, count, 0), (length, 8, count, 1))]
+    model, eager = optimize(module, None, device), copy.deepcopy(module).to(device)
+    for rows, columns, *rest in [*calls, (12, 8, 3, 0), (8, 12, 3, 1), (12, 11, 3, 1)]:
+        x = torch.randn(rows, columns, 4, device=device)
+        results = [each(x, *rest) for each in (model, eager)]
+        assert_close(*results)
+        for result in results:
+            result.sum().backward()
+    assert_close(model.layer.weight.grad, eager.layer.weight.grad)
+
+
 def test_a_recurrent_layer_pads_its_workspace(device):
     seed()
     module = Body(lambda self, x: self.lstm(x)[0], lstm=nn.LSTM(WIDTH, 16, batch_first=True))

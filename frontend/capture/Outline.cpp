@@ -1,17 +1,20 @@
-#include "ir/Outline.h"
+#include "frontend/capture/Outline.h"
 
 #include "ir/fusion/Program.h"
+#include "runtime/Operators.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
+#include <llvm/ADT/StringMap.h>
 #include <llvm/Support/xxhash.h>
 
 #include <bit>
 #include <charconv>
 
-namespace memopt::ir {
+namespace memopt::frontend {
 namespace {
 
+using namespace ir;
 using Kind = Argument::Kind;
 
 uint64_t hashOf(llvm::ArrayRef<int64_t> values) {
@@ -43,6 +46,19 @@ template <class Visit> void splitAtNumbers(llvm::StringRef text, Visit visit) {
     visit(text.take_front(digits - text.begin()), digits == end ? std::nullopt : std::optional(number));
     text = text.drop_front(end - text.begin());
   }
+}
+
+/// The places of the arguments that name dimensions.
+llvm::ArrayRef<size_t> dimensionArguments(const Node &call) {
+  thread_local llvm::StringMap<llvm::SmallVector<size_t, 2>> byOperator;
+  if (!call.op.starts_with("aten."))
+    return {};
+  const auto [entry, isNew] = byOperator.try_emplace(call.op);
+  if (isNew)
+    for (const auto &formal : llvm::enumerate(runtime::Operator(call.op).schema().arguments()))
+      if (formal.value().name().starts_with("dim"))
+        entry->second.push_back(formal.index());
+  return entry->second;
 }
 
 void addArguments(Outliner &out, const std::vector<Argument> &arguments, bool isFused) {
@@ -123,6 +139,12 @@ void Outliner::add(const Node &call) {
     addStructure(value);
   }
   addArguments(*this, call.arguments, call.op == fusion::kOperator);
+  for (size_t place : dimensionArguments(call)) {
+    const Argument &named = call.arguments.at(place);
+    addStructure(named.integer);
+    for (const Argument &item : named.items)
+      addStructure(item.integer);
+  }
   for (const Operand &view : call.operands)
     if (view.access != Access::Workspace)
       add(view);
@@ -164,4 +186,4 @@ void Filler::fill(Graph &graph) {
   }
 }
 
-} // namespace memopt::ir
+} // namespace memopt::frontend

@@ -6,7 +6,7 @@
 
 #include <llvm/ADT/ArrayRef.h>
 
-namespace memopt::ir {
+namespace memopt::frontend {
 
 struct Outline {
   uint64_t structure = 0; ///< A hash.
@@ -16,7 +16,8 @@ struct Outline {
   std::string key() const;
 };
 
-/// Sizes, strides, offsets and whole-numbered arguments are numbers. Whether a size is 0 or 1 is structure.
+/// Sizes, strides, offsets and whole-numbered arguments are numbers. Whether a size is 0 or 1 is structure,
+/// and so are the dimensions that a call names, since they decide which sizes matter to it.
 /// Workspaces, times and the names of modules and constants are left out.
 class Outliner {
 public:
@@ -26,9 +27,9 @@ public:
   void addText(llvm::StringRef text);
   void addNumber(int64_t value) { numbers.push_back(value); }
 
-  void add(const Operand &view);
-  void add(const Node &call);
-  void add(const Graph &graph, size_t firstBuffer = 0, size_t firstCall = 0);
+  void add(const ir::Operand &view);
+  void add(const ir::Node &call);
+  void add(const ir::Graph &graph, size_t firstBuffer = 0, size_t firstCall = 0);
 
   Outline finish();
 
@@ -42,10 +43,10 @@ public:
   explicit Filler(llvm::ArrayRef<int64_t> numbers) : rest(numbers) {}
 
   int64_t take();
-  void fill(Operand &view);
-  void fill(Graph &graph);
+  void fill(ir::Operand &view);
+  void fill(ir::Graph &graph);
 
   llvm::ArrayRef<int64_t> rest;
 };
 
-} // namespace memopt::ir
+} // namespace memopt::frontend
