@@ -66,15 +66,15 @@ DirectCaller::DirectCaller(Model &model, const std::vector<at::Tensor> &inputs) 
       precedent = std::make_shared<DirectPrecedent>(DirectPrecedent{*found});
 }
 
-bool DirectCaller::call(Model &model, const std::vector<at::Tensor> &inputs,
-                        const std::vector<at::Tensor> &caches, const std::function<void()> &work) {
+bool DirectCaller::call(Model &model, const std::vector<at::Tensor> &inputs, std::vector<at::Tensor> caches,
+                        const std::function<void()> &work) {
   engine::Session &session = alive(model.impl);
   if (!precedent || !session.hasPlans() || session.loop().hasOpenCalls())
     return false;
   return guarded([&] {
     const c10::NoGradGuard noGradients;
     NamedTensors written;
-    const bool hasRun = session.plans().callDirectly(*precedent, inputs, caches, work, written);
+    const bool hasRun = session.plans().callDirectly(*precedent, inputs, std::move(caches), work, written);
     if (!written.empty()) { // A master, or a home on the disk, must follow.
       precedent.reset();
       engine::loadState(session, written);

@@ -130,7 +130,7 @@ void PlannedEngine::startDirectCalls(const Precedent &precedent, Bytes forHeap) 
 }
 
 bool PlannedEngine::callDirectly(Precedent &precedent, llvm::ArrayRef<at::Tensor> inputs,
-                                 llvm::ArrayRef<at::Tensor> caches, llvm::function_ref<void()> work,
+                                 std::vector<at::Tensor> caches, llvm::function_ref<void()> work,
                                  frontend::NamedTensors &written) {
   runtime::Device &device = pool.device();
   const auto isOnDevice = [&](const at::Tensor &tensor) {
@@ -150,6 +150,7 @@ bool PlannedEngine::callDirectly(Precedent &precedent, llvm::ArrayRef<at::Tensor
       forHeap > pool.heap().room(direct->heapStart))
     return false;
 
+  caches.clear(); // The heap has no room for all the old ones beside the new.
   runtime::Heap &heap = pool.heap();
   std::shared_ptr<void> active = device.activate();
   try {

@@ -56,9 +56,8 @@ public:
   std::optional<Precedent> precedent(llvm::ArrayRef<at::Tensor> inputs) const;
   /// Runs `work` in a `DirectRun`, or returns false if the call may be too large, or a weight is out of
   /// reach.
-  bool callDirectly(Precedent &precedent, llvm::ArrayRef<at::Tensor> inputs,
-                    llvm::ArrayRef<at::Tensor> caches, llvm::function_ref<void()> work,
-                    frontend::NamedTensors &written);
+  bool callDirectly(Precedent &precedent, llvm::ArrayRef<at::Tensor> inputs, std::vector<at::Tensor> caches,
+                    llvm::function_ref<void()> work, frontend::NamedTensors &written);
 
   const Compiled &examplePlan() const { return cache.example()->compiled; }
   void traceNextStep() { runner.traceNextRun(); }

@@ -395,9 +395,9 @@ void bindModel(py::module_ &module) {
            [](Model &model, const std::vector<at::Tensor> &inputs) { return DirectCaller(model, inputs); })
       .def("call_directly",
            [](Model &model, DirectCaller &caller, const std::vector<at::Tensor> &inputs,
-              const std::vector<at::Tensor> &caches, py::object work) {
+              std::vector<at::Tensor> caches, py::object work) {
              const auto run = callback(std::move(work), [](const py::object &call) { call(); });
-             return unlocked([&] { return caller.call(model, inputs, caches, run); });
+             return unlocked([&] { return caller.call(model, inputs, std::move(caches), run); });
            })
       .def(
           "update",

@@ -15,6 +15,7 @@ from process_memory import forget_peak, reading
 from test_disk import host_budget
 from test_generate import MIB, OPTIONS, cache_of, prompts
 from test_templates import language_model
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.dlpack import to_dlpack
 from twins import assert_close, optimize, seed, train
 
@@ -427,3 +428,22 @@ def test_the_model_is_freed_without_the_collector(device):
     generate(model, prompts(device, 2, 9))
     assert model.report().direct_calls > 0
     assert sys.getrefcount(model) == 2
+
+
+def test_a_layers_old_cache_is_freed_as_it_is_replaced(device):
+    class Watching(transformers.DynamicCache):
+        def update(self, *args, **kwargs):
+            result = super().update(*args, **kwargs)
+            self.freed = [each.expired() for each in vars(self).get("watched", ())]
+            return result
+
+    model, _ = twins(language_model().eval(), device)
+    cache, tokens = Watching(), torch.ones(2, 1, dtype=torch.long, device=device)
+    with torch.no_grad():
+        for _ in range(4):
+            model(input_ids=tokens, past_key_values=cache)
+        cache.watched = [StorageWeakRef(layer.values.untyped_storage()) for layer in cache.layers]
+        before = direct_calls_of(model)
+        model(input_ids=tokens, past_key_values=cache)
+    assert direct_calls_of(model) == before + 1
+    assert cache.freed == [True] * len(cache.layers)

@@ -51,7 +51,8 @@ public:
 
   /// Runs `work` between the callable's `enter` and `leave`, without gradients. Its last act must be
   /// `running::endDirectCall`. Returns false, with nothing done, if this call should be an ordinary one.
-  bool call(Model &model, const std::vector<at::Tensor> &inputs, const std::vector<at::Tensor> &caches,
+  /// It lets go of `caches` before `work`, so that each can be freed when the model replaces it.
+  bool call(Model &model, const std::vector<at::Tensor> &inputs, std::vector<at::Tensor> caches,
             const std::function<void()> &work);
 
 private:

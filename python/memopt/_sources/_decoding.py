@@ -168,11 +168,10 @@ class DecodingSource(RecordedSource):
         if not ready.exchange or not (caller := self._callers.get(ready.kind_of(target, arguments))):
             return None
 
-        for tensor in given.cached:
-            if tensor.numel() == 1 and tensor.device != self.store.device:
-                tensor.data = tensor.to(self.store.device)  # As a `StaticCache` does with its length.
+        move_lengths(given.cached, self.store.device)
 
         def work() -> None:
+            given.cached.clear()  # Each is freed when the model replaces it.
             self._run_directly(ready, target, arguments, outcome)
 
         self._graded = self.store.gradients.names
@@ -223,6 +222,13 @@ class DecodingSource(RecordedSource):
         claim_caches(left.caches, self)
         hand_over(left.cached, left.tensors)
         outcome.result = box[0]
+
+
+def move_lengths(cached: list[Tensor], device: torch.device) -> None:
+    """As a `StaticCache` does with its length."""
+    for tensor in cached:
+        if tensor.numel() == 1 and tensor.device != device:
+            tensor.data = tensor.to(device)
 
 
 def hand_over(cached: list[Tensor], others: list[Tensor]) -> None:
