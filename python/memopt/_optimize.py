@@ -17,12 +17,16 @@ from memopt._sources._script import ScriptSource
 from memopt._sources._static import StaticSource
 
 
-def make_module(module: nn.Module | torch.export.ExportedProgram, settings: Settings) -> OptimizedModule:
+def make_module(
+    module: nn.Module | torch.export.ExportedProgram, settings: Settings, *, is_estimate: bool = False
+) -> OptimizedModule:
     """The runtime does not know it yet."""
     if isinstance(module, torch.export.ExportedProgram):
         source = DecodingSource(settings) if settings.static is False else StaticSource(settings)
         source.is_exported = True
-        return source.build(_exported.module_of(module, settings.device), optimized_class)
+        return source.build(
+            _exported.module_of(module, settings.device, is_estimate=is_estimate), optimized_class
+        )
     if not isinstance(module, nn.Module):
         raise TypeError(
             f"cannot optimize a {type(module).__name__}\nhint: pass an nn.Module or ExportedProgram"

@@ -76,7 +76,7 @@ def sweep(
     if gpu_memory:
         options["device"] = "cpu"
     settings = Settings(options, module, gpu_memory)
-    copy = make_module(module, settings)
+    copy = make_module(module, settings, is_estimate=True)
     with settings.on_device():
         fields, rows = copy._source.start(
             lambda source, batch, native: _C.sweep(source, batch, native, name, accumulate, points),

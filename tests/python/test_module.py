@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from torch import nn
-from twins import WIDTH, assert_close, assert_same_state, batches, mlp, optimize, train, train_both
+from twins import WIDTH, Body, assert_close, assert_same_state, batches, mlp, optimize, train, train_both
 
 import memopt
 
@@ -40,6 +40,25 @@ def test_takes_every_kind_of_module(device, convert):
     assert_same_state(model, eager)
     assert model.report().mode == "planned"
     assert_close(model.static_module()(*data[0]), eager(data[0][0].to(device)))
+
+
+def test_a_loaded_program_keeps_its_ties(device, tmp_path):
+    module, data = mlp(), batches()
+    module[2][0].weight = module[0][0].weight
+    torch.export.save(torch.export.export(module, data[0]), tmp_path / "tied.pt2")
+    model, eager = optimize(torch.export.load(tmp_path / "tied.pt2"), data[0], device), module.to(device)
+    assert_close(train(model, data, device), train(eager, data, device))
+    assert_close(dict(model.state_dict()), dict(eager.state_dict()))
+    assert len(list(model.parameters())) == len(list(eager.parameters()))
+
+
+def test_ties_of_a_program_without_data_are_guessed_only_for_an_estimate(tmp_path):
+    with torch.device("meta"):
+        module = Body(lambda self, x: self.used(x), used=mlp(1), spare=mlp(1))
+        torch.export.save(torch.export.export(module, (torch.empty(8, WIDTH),)), tmp_path / "meta.pt2")
+    program, one_layer = torch.export.load(tmp_path / "meta.pt2"), WIDTH * WIDTH + WIDTH
+    assert sum(each.numel() for each in optimize(program, None).parameters()) == 2 * one_layer
+    assert memopt.sweep(program, batches()[0], machine="rtx-4090", points=1).parameter_count == one_layer
 
 
 def test_the_original_stays_as_it_was_and_can_be_freed():

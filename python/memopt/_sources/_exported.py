@@ -1,19 +1,38 @@
 """Frees the module of an `ExportedProgram` from the device and the types that it was exported with."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 from torch import fx, nn
 
 from memopt._errors import Error
+from memopt._sources._model_tensors import place_of
 
 
-def module_of(program: torch.export.ExportedProgram, device: torch.device) -> nn.Module:
+def module_of(program: torch.export.ExportedProgram, device: torch.device, *, is_estimate: bool) -> nn.Module:
     module = program.module()
     del module.train, module.eval  # They only raise.
+    restore_ties(module, on_meta=is_estimate)
     retarget(module, device)
     return module
+
+
+def restore_ties(root: fx.GraphModule, *, on_meta: bool) -> None:
+    """A loaded program has a tensor for each name of a tied weight, on one memory, and reads one of them.
+
+    Tensors on the meta device are all loaded onto one memory, so their ties are only a guess.
+    """
+    read = {node.target for node in root.graph.find_nodes(op="get_attr") if node.users}
+    named = [*root.named_parameters(remove_duplicate=False), *root.named_buffers(remove_duplicate=False)]
+    by_place: dict[Hashable, torch.Tensor] = {}
+    for name, tensor in sorted(named, key=lambda each: each[0] not in read):
+        if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout != torch.strided:
+            continue
+        first = by_place.setdefault((type(tensor), place_of(tensor)), tensor)
+        if name not in read and (on_meta or not tensor.is_meta):
+            owner, _, own = name.rpartition(".")
+            setattr(root.get_submodule(owner), own, first)
 
 
 def retarget(root: nn.Module, device: torch.device) -> None:
