@@ -1,5 +1,6 @@
 import os
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -18,3 +19,10 @@ def build():
 @pytest.fixture
 def child_environment():
     return os.environ | {"PYTHONPATH": str(BUILD / "python")}
+
+
+@pytest.fixture
+def elsewhere(monkeypatch):
+    """A Python module that only a lookup at run time leads to."""
+    monkeypatch.setitem(sys.modules, "elsewhere", module := types.ModuleType("elsewhere"))
+    return module

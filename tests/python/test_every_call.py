@@ -4,9 +4,7 @@ import copy
 import functools
 import gc
 import re
-import sys
 import time
-import types
 import weakref
 
 import numpy as np
@@ -22,6 +20,7 @@ from twins import (
     assert_close,
     assert_same_state,
     batches,
+    far,
     mean_square,
     mlp,
     optimize,
@@ -35,17 +34,6 @@ import memopt
 
 def after_layers(behaviour, dropout=0.2):
     return Body(lambda self, x, *rest: behaviour(self.layers(x), *rest), layers=mlp(dropout=dropout))
-
-
-@pytest.fixture
-def elsewhere(monkeypatch):
-    """A Python module that only a lookup at run time leads to."""
-    monkeypatch.setitem(sys.modules, "elsewhere", module := types.ModuleType("elsewhere"))
-    return module
-
-
-def far():
-    return sys.modules["elsewhere"]
 
 
 STEERED = {

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -26,6 +27,11 @@ class Body(nn.Module):
 
     def forward(self, *inputs):
         return self.run(self, *inputs)
+
+
+def far():
+    """The module of the `elsewhere` fixture."""
+    return sys.modules["elsewhere"]
 
 
 def seed(number=0):
