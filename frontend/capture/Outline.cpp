@@ -3,6 +3,7 @@
 #include "ir/fusion/Program.h"
 #include "runtime/Operators.h"
 
+#include <ATen/core/function_schema.h>
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
 #include <llvm/ADT/StringMap.h>
