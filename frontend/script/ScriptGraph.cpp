@@ -48,7 +48,7 @@ void swapAutocast(jit::Stack &stack) {
 /// The symbol of one of the three operators above, which the first call registers.
 c10::Symbol ownOperator(const std::string &name) {
   constexpr auto kConservative = c10::AliasAnalysisKind::CONSERVATIVE;
-  [[maybe_unused]] static const auto *const registration = new jit::RegisterOperators(
+  [[maybe_unused]] static const jit::RegisterOperators registration(
       {jit::Operator("memopt::enter_module(str path) -> ()", enterModule, kConservative),
        jit::Operator("memopt::value_of(Tensor tensor) -> Tensor", fetchValue, kConservative),
        jit::Operator("memopt::swap_autocast(Any region) -> ()", swapAutocast, kConservative)});
