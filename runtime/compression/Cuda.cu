@@ -1,76 +1,132 @@
 /// \file
-/// The CUDA kernel. A block reads one tile into shared memory, and then overwrites it with its values. A warp
-/// moves one segment at a time, so every access coalesces.
+/// The CUDA kernel. A block reads one tile, decodes its levels from the last to the first, and overwrites it
+/// with its values. Each thread has one run of each level. A warp moves one segment at a time, so accesses
+/// coalesce.
 #include "runtime/compression/Kernels.h"
 #include "runtime/optimizer/Launch.cuh"
+
+#include <cub/block/block_scan.cuh>
 
 namespace memopt::compression {
 namespace {
 
-constexpr int kLanes = 32, kWarps = 8;
-constexpr int kElementsPerLane = kSegmentElements / kLanes, kRowsPerWarp = kRows / kWarps;
-constexpr uint32_t kEachByte = 0x01010101;
-static_assert(kSegmentBytes == kLanes * sizeof(uint4) && kMostRows % kWarps == 0);
+constexpr int kThreads = kTileElements / Run::kCodes, kLanes = kSquaresAcross;
+constexpr uint32_t kEachByte = 0x01010101, kSigns = 0x80 * kEachByte;
+
+/// The end of a tile, from its bases on, which any thread may need.
+constexpr int kTailStart = offsetof(Tile, bases), kTailRuns = (sizeof(Tile) - kTailStart) / sizeof(Run);
+constexpr int kBaseRuns = sizeof(Tile::bases) / sizeof(Run);
+static_assert(kTailRuns % kThreads == 0);
+
+using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+
+/// A run's offsets, four to a word.
+struct alignas(16) Offsets {
+  uint32_t words[Run::kCodes / 4];
+};
+
+/// One thread's part of a level.
+struct Level {
+  Run run;
+  bool isInUse;
+  int escapesBefore, nextRuns;
+
+  /// All threads of the block must construct it together.
+  __device__ Level(const Run &run, bool isInUse, Scan::TempStorage &storage) : run(run), isInUse(isInUse) {
+    int own = 0, all = 0;
+    for (const uint32_t word : run.words)
+      own += __popc(word & word >> 1 & 0x55555555);
+    Scan(storage).ExclusiveSum(own, escapesBefore, all);
+    nextRuns = (all + Run::kCodes - 1) / Run::kCodes;
+  }
+
+  /// Reads up to eight bytes more of `escaped` than it uses.
+  template <int level> __device__ Offsets decode(const void *escaped) const {
+    Offsets offsets;
+    unsigned next = escapesBefore;
+#pragma unroll
+    for (int index = 0; index < Run::kCodes / 4; ++index) {
+      const uint32_t codes = run.words[index / 4] >> (index % 2 * 16 + index / 2 % 2 * 2) & 0x3333;
+      const uint32_t escapes = codes & codes >> 1 & 0x1111, escapesSoFar = escapes * 0x1111;
+      const uint32_t *const words = static_cast<const uint32_t *>(escaped) + next / 4;
+      // A code selects its byte of the offsets, and the nth escape, as 3 + n, the nth of the next four.
+      offsets.words[index] = __byte_perm(kOffsets<level>, __funnelshift_r(words[0], words[1], next * 8),
+                                         codes + (escapesSoFar & escapes * 7));
+      next += escapesSoFar >> 12 & 7;
+    }
+    return offsets;
+  }
+};
 
 /// Four elements from one byte of each argument.
-__device__ uint2 expandFour(uint32_t rest, uint32_t low, uint32_t high, uint32_t bases) {
-  const uint32_t exponents = bases + (low & 3 * kEachByte) + (high & kEachByte) * 4;
-  const uint32_t lowBytes = (rest & 0x7F * kEachByte) | (exponents << 7 & 0x80 * kEachByte);
-  const uint32_t highBytes = (rest & 0x80 * kEachByte) | (exponents >> 1 & 0x7F * kEachByte);
+__device__ uint2 joinFour(uint32_t rest, uint32_t offsets, uint32_t bases) {
+  const uint32_t exponents = ((offsets & ~kSigns) + (bases & ~kSigns)) ^ ((offsets ^ bases) & kSigns);
+  const uint32_t lowBytes = (rest & ~kSigns) | (exponents << 7 & kSigns);
+  const uint32_t highBytes = (rest & kSigns) | (exponents >> 1 & ~kSigns);
   return {__byte_perm(lowBytes, highBytes, 0x5140), __byte_perm(lowBytes, highBytes, 0x7362)};
 }
 
-__device__ uint2 eightBytesAt(const uint8_t *bytes) { return *reinterpret_cast<const uint2 *>(bytes); }
-
-__global__ void __launch_bounds__(kLanes *kWarps) expandKernel(std::byte *data, int64_t rowBytes, int rows) {
-  __shared__ Tile tile;
-  const int lane = static_cast<int>(threadIdx.x) % kLanes, warp = static_cast<int>(threadIdx.x) / kLanes;
+__global__ void __launch_bounds__(kThreads) expandKernel(std::byte *data, int64_t rowBytes, int rows) {
+  __shared__ Run tail[kTailRuns + 1];
+  __shared__ Offsets escaped[kThreads + 1];
+  __shared__ Scan::TempStorage scans[kLevels];
+  const int thread = static_cast<int>(threadIdx.x), lane = thread % kLanes,
+            firstRow = thread / kLanes * kSide;
   std::byte *const column = data + int64_t{blockIdx.x} * kSegmentBytes;
-  const auto segment = [&](int row) { return reinterpret_cast<uint4 *>(column + row * rowBytes); };
+  const auto inTile = [&](unsigned byte) {
+    return column + byte / kSegmentBytes * rowBytes + byte % kSegmentBytes;
+  };
 
   // All loads are under way before the first is needed.
-  uint4 loaded[kMostRows / kWarps]{};
+  const Run firstRun = *reinterpret_cast<Run *>(inTile(offsetof(Tile, firstLevel) + thread * sizeof(Run)));
+  Run ofTail[kTailRuns / kThreads]{};
 #pragma unroll
-  for (int turn = 0; turn < kMostRows / kWarps; ++turn)
-    if (const int row = turn * kWarps + warp; row < rows)
-      loaded[turn] = segment(row)[lane];
+  for (int turn = 0; turn < kTailRuns / kThreads; ++turn)
+    if (const int byte = kTailStart + (turn * kThreads + thread) * sizeof(Run); byte < rows * kSegmentBytes)
+      ofTail[turn] = *reinterpret_cast<Run *>(inTile(byte));
+  uint2 rests[kSide];
 #pragma unroll
-  for (int turn = 0; turn < kMostRows / kWarps; ++turn)
-    reinterpret_cast<uint4 *>(&tile)[(turn * kWarps + warp) * kLanes + lane] = loaded[turn];
+  for (int row = 0; row < kSide; ++row)
+    rests[row] = *reinterpret_cast<uint2 *>(inTile((firstRow + row) * kSegmentElements + lane * kSide));
+#pragma unroll
+  for (int turn = 0; turn < kTailRuns / kThreads; ++turn)
+    tail[turn * kThreads + thread] = ofTail[turn];
   __syncthreads();
 
-  const int first = lane * kElementsPerLane;
-  const int lowShift = first / kLowBytes * 2, highShift = first / kHighBytes;
-#pragma unroll
-  for (int turn = 0; turn < kRowsPerWarp; ++turn) {
-    const int row = warp * kRowsPerWarp + turn;
-    const uint2 rest = eightBytesAt(tile.signAndMantissa[row] + first);
-    const uint2 low = eightBytesAt(tile.lowBits[row] + first % kLowBytes);
-    const uint2 high = eightBytesAt(tile.highBits[row] + first % kHighBytes);
-    const uint32_t bases = tile.bases[row] * kEachByte;
-    const uint2 front = expandFour(rest.x, low.x >> lowShift, high.x >> highShift, bases);
-    const uint2 back = expandFour(rest.y, low.y >> lowShift, high.y >> highShift, bases);
-    segment(row)[lane] = {front.x, front.y, back.x, back.y};
-  }
+  const auto levelAt = [&](const Run *runs, int count, Scan::TempStorage &storage) {
+    return Level(thread < count ? runs[thread] : Run{}, thread < count, storage);
+  };
+  const Level first(firstRun, true, scans[0]);
+  const Run *const secondRuns = tail + kBaseRuns, *const thirdRuns = secondRuns + first.nextRuns;
+  const Level second = levelAt(secondRuns, first.nextRuns, scans[1]);
+  const Level third = levelAt(thirdRuns, second.nextRuns, scans[2]);
 
-  // The warp now mends its own rows, which are still in the cache.
-  __syncwarp();
-  constexpr int kLanesPerRow = kLanes / kRowsPerWarp;
-  const int row = warp * kRowsPerWarp + lane / kLanesPerRow;
-  for (int index = (row == 0 ? 0 : tile.exceptionsEnd[row - 1]) + lane % kLanesPerRow;
-       index < tile.exceptionsEnd[row]; index += kLanesPerRow) {
-    const Exception exception = tile.exceptions[index];
-    const uint32_t rest = tile.signAndMantissa[row][exception.position];
-    reinterpret_cast<uint16_t *>(segment(row))[exception.position] =
-        (rest & 0x80) << 8 | exception.exponent << 7 | (rest & 0x7F);
+  if (third.isInUse)
+    escaped[thread] = third.decode<2>(thirdRuns + second.nextRuns);
+  __syncthreads();
+  Offsets offsets{};
+  if (second.isInUse)
+    offsets = second.decode<1>(escaped);
+  __syncthreads();
+  if (second.isInUse)
+    escaped[thread] = offsets;
+  __syncthreads();
+  offsets = first.decode<0>(escaped);
+
+#pragma unroll
+  for (int row = 0; row < kSide; ++row) {
+    const uint32_t bases = reinterpret_cast<const uint8_t *>(tail)[firstRow + row] * kEachByte;
+    const uint2 front = joinFour(rests[row].x, offsets.words[2 * row], bases);
+    const uint2 back = joinFour(rests[row].y, offsets.words[2 * row + 1], bases);
+    reinterpret_cast<uint4 *>(column + (firstRow + row) * rowBytes)[lane] = {front.x, front.y, back.x,
+                                                                             back.y};
   }
 }
 
 } // namespace
 
 void launchExpansion(const Layout &layout, std::byte *data, void *stream) {
-  queueKernel("expand", expandKernel, layout.tiles(), kLanes * kWarps, stream, data, layout.rowBytes(),
-              layout.rows);
+  queueKernel("expand", expandKernel, layout.tiles(), kThreads, stream, data, layout.rowBytes(), layout.rows);
 }
 
 } // namespace memopt::compression

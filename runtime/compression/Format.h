@@ -3,44 +3,54 @@
 ///
 /// The plain bytes are seen as 64 *rows* of equal length, and a short remainder that stays as it is. A *tile*
 /// is one 512-byte *segment* of each row, all at the same column. Its compressed form takes its segments of
-/// the first few rows, about 46, and only those rows are stored and copied. So whoever expands a tile
+/// the first few rows, about 44, and only those rows are stored and copied. So whoever expands a tile
 /// overwrites nothing but what it has read itself.
 ///
-/// Each element keeps its sign and mantissa in one byte. Its exponent becomes a 3-bit code, which counts from
-/// its segment's base. An exponent outside of those eight is an *exception*, and is listed with its position.
-/// Any bytes can be stored this way, but they are only worth it if few are exceptions.
+/// Each element keeps its sign and mantissa in one byte. Its exponent becomes an *offset* from its segment's
+/// base, modulo 256, and that a 2-bit code: one of the three commonest offsets, or an *escape*. The escaped
+/// offsets of the whole tile are coded in the same way on a second *level*, and those on a third. What
+/// escapes from that is stored as bytes. Any bytes can be stored this way, but only weights gain from it.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 namespace memopt::compression {
 
 inline constexpr int kRows = 64, kSegmentElements = 256, kSegmentBytes = 2 * kSegmentElements;
-inline constexpr int kTileBytes = kRows * kSegmentBytes;
-inline constexpr int kCodes = 8;
+inline constexpr int kTileElements = kRows * kSegmentElements, kTileBytes = kRows * kSegmentBytes;
 
-/// What trained and random weights nearly always take, and the most that is worth expanding.
-inline constexpr int kUsualRows = 46, kMostRows = 56;
+/// What trained and random weights nearly always fit in, and the most that is worth expanding.
+inline constexpr int kUsualRows = 44, kMostRows = 56;
 
-/// For each segment: byte `i % 64` has the low two bits of code `i` at bit `i / 64 * 2`.
-inline constexpr int kLowBytes = kSegmentElements / 4;
-/// For each segment: byte `i % 32` has the high bit of code `i` at bit `i / 32`.
-inline constexpr int kHighBytes = kSegmentElements / 8;
+inline constexpr int kLevels = 3, kEscape = 3;
 
-struct Exception {
-  uint8_t position, exponent;
+/// Byte `code` is the offset that it stands for on `level`. Weights thin out slowly towards zero, and quickly
+/// above their usual size.
+template <int level>
+inline constexpr uint32_t kOffsets = level == 0   ? 0x070605
+                                     : level == 1 ? 0x080403
+                                                  : 0x020100;
+
+/// The codes that one GPU thread reads. Code `i` is in word `i / 16`, at bit `i % 8 * 4 + i / 8 % 2 * 2`.
+/// A level's last run is filled up with zeros.
+struct alignas(16) Run {
+  static constexpr int kCodes = 64;
+  uint32_t words[4];
 };
 
-/// A tile's segments, joined. Only as many exceptions exist as the stored rows have room for.
-struct alignas(16) Tile {
-  static constexpr int kFixedBytes = kRows * (kSegmentElements + kLowBytes + kHighBytes + 3);
+/// On the first level a run is a square of the tile, eight rows by eight elements, row by row. The squares
+/// come row by row too.
+inline constexpr int kSide = 8, kSquaresAcross = kSegmentElements / kSide;
 
+/// A tile's segments, joined. Only as much of `escaped` exists as the stored rows have room for.
+struct Tile {
   uint8_t signAndMantissa[kRows][kSegmentElements];
-  uint8_t lowBits[kRows][kLowBytes];
-  uint8_t highBits[kRows][kHighBytes];
+  Run firstLevel[kTileElements / Run::kCodes];
   uint8_t bases[kRows];
-  uint16_t exceptionsEnd[kRows]; ///< A segment's exceptions start where those of the one before end.
-  Exception exceptions[(kMostRows * kSegmentBytes - kFixedBytes) / sizeof(Exception)];
+  /// The runs of the second level, those of the third, and then the bytes.
+  Run escaped[(kMostRows * kSegmentBytes - sizeof signAndMantissa - sizeof firstLevel - sizeof bases) /
+              sizeof(Run)];
 };
 static_assert(sizeof(Tile) == kMostRows * kSegmentBytes);
 

@@ -31,12 +31,13 @@ void Store::allowCompression(const Machine &machine) {
 Bytes Store::expectedSaving(const ir::Chunk &chunk) const {
   if (!compresses || chunk.format || chunk.replicated || chunk.size == Bytes{})
     return {};
-  // Each two bytes of another type are likely to be an exception, which takes two more.
+  // Two bytes of another type are likely to escape from every level, which takes three quarters as much
+  // again.
   const Bytes others = sumOf(chunk.members, [this](const ir::ChunkMember &member) {
     return tensor(ir::Role::Parameter, member.name).view.dtype == ir::DType::BF16 ? Bytes{} : member.size;
   });
-  const auto rows =
-      static_cast<int>(compression::kUsualRows + compression::kRows * others.count / chunk.size.count);
+  const auto rows = static_cast<int>(compression::kUsualRows +
+                                     compression::kRows * 3 / 4 * others.count / chunk.size.count);
   return rows > compression::kMostRows
              ? Bytes{}
              : chunk.size - Bytes{compression::Layout{chunk.size.count, rows}.storedBytes()};

@@ -51,7 +51,7 @@ def test_a_stored_plan_and_a_checkpoint_give_the_resident_run(
     mem_opt("optimize", *model.arguments, *flags, "-o", planned.path).succeeded()
     first = train(planned, 2, "--checkpoint", tmp_path / "run", device=device, budget=TIGHT).succeeded().json
     assert first["used_stored_plan"] and first["to_device_bytes"] < 1.5 * 2**20
-    assert 0 < first["compressed_bytes"] < 0.73 * first["compressed_weight_bytes"]
+    assert 0 < first["compressed_bytes"] < 0.7 * first["compressed_weight_bytes"]
 
     resumed = ["--resume", tmp_path / "run", "--save", tmp_path / "trained.pt"]
     second = train(planned, 4, *resumed, device=device, budget=TIGHT).succeeded().json

@@ -16,7 +16,7 @@ from twins import AMPLE, Body, adamw, assert_close, call, optimize, seed
 
 WIDTH, DEPTH = 256, 12
 TIGHT = "512KiB"  # Four of the matrices.
-USUAL = pytest.approx(46 / 64, abs=0.02)
+USUAL = pytest.approx(43 / 64, abs=0.02)
 DATA = text()
 
 
@@ -154,7 +154,7 @@ def test_new_values_take_the_form_that_suits_them(device: str) -> None:
     model = read_bits(eager, device)
     runs, compressed = model.report().solver_runs, model.report().compressed_weight_bytes
     sizes = []
-    for make in lambda: with_outliers(0.08), random_bits, normal, normal:
+    for make in lambda: with_outliers(0.15), random_bits, normal, normal:
         state = {name: make() for name in eager.state_dict()}
         for each in model, eager:
             each.load_state_dict(state)
@@ -309,7 +309,7 @@ def test_a_direct_call_may_compare_addresses_and_keep_views(device: str) -> None
 
 def test_a_module_on_the_meta_device_is_filled_afterwards(device: str) -> None:
     seed()
-    eager = bit_reader([with_outliers(0.02) for _ in range(DEPTH)])
+    eager = bit_reader([with_outliers(0.1) for _ in range(DEPTH)])
     start = torch.zeros(WIDTH**2, dtype=torch.int16)
     model = optimize(copy.deepcopy(eager).to("meta"), (start,), device, budget="768KiB", infer=True)
     model.load_state_dict(eager.state_dict())

@@ -15,8 +15,6 @@ namespace {
 
 using Words = std::vector<uint16_t>;
 
-constexpr int64_t kTileElements = kTileBytes / 2;
-
 Words normalWeights(int64_t count, float deviation = 0.02F) {
   std::mt19937 random;
   std::normal_distribution<float> normal(0, deviation);
@@ -62,14 +60,14 @@ int rowsAfterRoundTrip(const Words &words, int64_t bytesLess = 0) {
   return layout.rows;
 }
 
-TEST(Compression, NormalWeightsOfAnyScaleTakeTheUsualRows) {
+TEST(Compression, NormalWeightsOfAnyScaleFitTheUsualRows) {
   for (const float deviation : {1e-30F, 0.02F, 0.03F, 1.0F, 1e30F})
-    EXPECT_EQ(rowsAfterRoundTrip(normalWeights(40 * kTileElements, deviation)), kUsualRows) << deviation;
+    EXPECT_LE(rowsAfterRoundTrip(normalWeights(40 * kTileElements, deviation)), kUsualRows) << deviation;
 }
 
 TEST(Compression, KeepsARemainderOfAnyLength) {
   for (const int64_t bytesLess : {1, 2, 15, 511, kTileBytes - 1})
-    EXPECT_EQ(rowsAfterRoundTrip(normalWeights(3 * kTileElements), bytesLess), kUsualRows);
+    EXPECT_LE(rowsAfterRoundTrip(normalWeights(3 * kTileElements), bytesLess), kUsualRows);
 }
 
 TEST(Compression, KeepsEveryBitPatternInOrder) {
@@ -91,9 +89,19 @@ TEST(Compression, KeepsSegmentsOfNothingButZerosOrNans) {
     EXPECT_LT(rowsAfterRoundTrip(Words(2 * kTileElements, word)), kUsualRows);
 }
 
-TEST(Compression, TakesMoreRowsAsExceptionsGrowUntilNothingIsGained) {
+TEST(Compression, KeepsATileWhoseLaterLevelsAreNearlyFull) {
+  Words words(kTileElements);
+  for (size_t index = 0; index < words.size(); ++index) {
+    // The median is alone, so nearly every offset reaches the second level, and half of them the third.
+    const int exponent = index % kSegmentElements == 0 ? 120 : index % 2 == 0 ? 116 : 122;
+    words[index] = exponent << 7 | index % 127;
+  }
+  EXPECT_LE(rowsAfterRoundTrip(words), kMostRows);
+}
+
+TEST(Compression, TakesMoreRowsAsEscapesGrowUntilNothingIsGained) {
   Words words = normalWeights(2 * kTileElements);
-  int rows = kUsualRows;
+  int rows = rowsAfterRoundTrip(words);
   for (size_t count = 0; rows <= kMostRows; count += 64) {
     for (size_t index = count; index < count + 64; ++index)
       words[index] = index << 7; // Each of a segment's exponents is another.
