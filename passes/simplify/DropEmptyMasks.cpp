@@ -20,15 +20,12 @@ Values valuesOf(const Graph &graph, const Node &call, const Operand &result,
   const auto limitOf = [&](const Operand &view) {
     return view.dtype == DType::I64 ? known[view.buffer].limit : std::nullopt;
   };
-  const Operand &source = call.operands.front();
-  if (source.changes() || !coversBuffer(graph, result))
-    return {};
-  const IndexLimit limit = limitOf(source);
+  const IndexLimit limit = limitOf(call.operands.front());
   // Any larger bound would do for this shape. But a template, which serves other shapes, only keeps to what
   // has been equal.
   return {.limit = indexLimit(graph, call, result, limitOf),
           .areFalse = (call.op == "aten.ge.Scalar" || call.op == "aten.eq.Scalar") && limit &&
-                      integerArgument(call, 1) == limit};
+                      integerArgument(call, 1) == limit && coversBuffer(graph, result)};
 }
 
 bool fillsNothing(const Node &call, const std::vector<Values> &known) {
