@@ -54,11 +54,11 @@ def test_a_loaded_program_keeps_its_ties(device, tmp_path):
 
 def test_ties_of_a_program_without_data_are_guessed_only_for_an_estimate(tmp_path):
     with torch.device("meta"):
-        module = Body(lambda self, x: self.used(x), used=mlp(1), spare=mlp(1))
+        module = Body(lambda self, x: self.used(x), first=mlp(1), used=mlp(1), spare=mlp(1))
         torch.export.save(torch.export.export(module, (torch.empty(8, WIDTH),)), tmp_path / "meta.pt2")
     program, one_layer = torch.export.load(tmp_path / "meta.pt2"), WIDTH * WIDTH + WIDTH
-    assert sum(each.numel() for each in optimize(program, None).parameters()) == 2 * one_layer
-    assert memopt.sweep(program, batches()[0], machine="rtx-4090", points=1).parameter_count == one_layer
+    assert sum(each.numel() for each in optimize(program, None).parameters()) == 3 * one_layer
+    assert memopt.sweep(program, batches()[0], machine="rtx-4090", points=1).parameter_count == 2 * one_layer
 
 
 def test_the_original_stays_as_it_was_and_can_be_freed():

@@ -1,6 +1,6 @@
 """Frees the module of an `ExportedProgram` from the device and the types that it was exported with."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -21,18 +21,24 @@ def module_of(program: torch.export.ExportedProgram, device: torch.device, *, is
 def restore_ties(root: fx.GraphModule, *, on_meta: bool) -> None:
     """A loaded program has a tensor for each name of a tied weight, on one memory, and reads one of them.
 
-    Tensors on the meta device are all loaded onto one memory, so their ties are only a guess.
+    Tensors on the meta device are all loaded onto one memory, so their ties are only a guess. It is the
+    command's guess: export reads the last name, so an unread tensor is the next read one of its layout.
     """
     read = {node.target for node in root.graph.find_nodes(op="get_attr") if node.users}
     named = [*root.named_parameters(remove_duplicate=False), *root.named_buffers(remove_duplicate=False)]
-    by_place: dict[Hashable, torch.Tensor] = {}
-    for name, tensor in sorted(named, key=lambda each: each[0] not in read):
-        if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout != torch.strided:
-            continue
-        first = by_place.setdefault((type(tensor), place_of(tensor)), tensor)
-        if name not in read and (on_meta or not tensor.is_meta):
+    plain = [
+        (name, tensor, (type(tensor), place_of(tensor)))
+        for name, tensor in named
+        if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
+    ]
+    by_place = {place: tensor for _, tensor, place in plain if not tensor.is_meta}
+    by_place |= {place: tensor for name, tensor, place in plain if name in read and not tensor.is_meta}
+    for name, tensor, place in reversed(plain):
+        if name not in read:
             owner, _, own = name.rpartition(".")
-            setattr(root.get_submodule(owner), own, first)
+            setattr(root.get_submodule(owner), own, by_place.get(place, tensor))
+        elif on_meta:
+            by_place[place] = tensor
 
 
 def retarget(root: nn.Module, device: torch.device) -> None:
