@@ -10,7 +10,8 @@
 namespace memopt::compiler {
 
 struct Compiled {
-  frontend::Captured captured; ///< Its graph is the chunked logical graph.
+  frontend::Captured
+      captured; ///< Its graph is the chunked logical one. The cache keeps only the first plan's.
   ir::Graph planned;
   ConstantHandles constants;
 

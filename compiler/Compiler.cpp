@@ -491,15 +491,15 @@ passes::PlanRequest Compiler::requestFor(const Compiled &compiled, const StepKin
   return request;
 }
 
-std::optional<Bytes> Compiler::hostBudgetFor(const ir::Graph &logical, const passes::Footprint &footprint) {
+std::optional<Bytes> Compiler::hostBudgetFor(const ir::Graph &step, const passes::Footprint &footprint) {
   const std::optional<Bytes> room = hostRoom();
   if (!room)
     return std::nullopt;
-  return *room - store.hostBytesBeside(logical) - arenaOnHost(footprint.resident) - roomForPlans;
+  return *room - store.hostBytesBeside(step) - arenaOnHost(footprint.resident) - roomForPlans;
 }
 
-Bytes Compiler::hostShortfallOf(const ir::Graph &logical, const Compiled &plan) {
-  const std::optional<Bytes> room = hostBudgetFor(logical, plan.footprint);
+Bytes Compiler::hostShortfallOf(const Compiled &plan) {
+  const std::optional<Bytes> room = hostBudgetFor(plan.planned, plan.footprint);
   return room ? std::max(plan.summary.host + plan.summary.staging - *room - kRoomForConstants, Bytes{})
               : Bytes{};
 }

@@ -101,7 +101,7 @@ public:
   const std::vector<frontend::ModelTensor> &tensors() const { return state; }
 
   /// By how much the host is short of what `plan` needs, now that key-value caches may have taken some of it.
-  Bytes hostShortfallOf(const ir::Graph &logical, const Compiled &plan);
+  Bytes hostShortfallOf(const Compiled &plan);
 
 private:
   /// The part of the host's overhead that the constants of fitted plans may take.
@@ -130,7 +130,7 @@ private:
   void chooseTablesAtHome(const ir::Graph &step);
   Compiled solveMovingToDisk(Rung rung);
   passes::PlanRequest requestFor(const Compiled &compiled, const StepKind &kind);
-  std::optional<Bytes> hostBudgetFor(const ir::Graph &logical, const passes::Footprint &footprint);
+  std::optional<Bytes> hostBudgetFor(const ir::Graph &step, const passes::Footprint &footprint);
   std::string describeShortage(const passes::Footprint &footprint) const;
   bool restore(Compiled &compiled) const;
   Rewriter rewriterFor(frontend::Captured captured, const StepKind &kind, double headroom = 1);

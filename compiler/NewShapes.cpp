@@ -47,7 +47,7 @@ std::optional<Compiled> Compiler::fitInto(const Compiled &solved, Lowered &step)
       passes::fitPlan(logical, solved.captured.graph, solved.planned, summary.arena);
   if (!planned || llvm::errorToBool(ir::verify(*planned, ir::Stage::Planned)))
     return std::nullopt;
-  if (hostShortfallOf(logical, solved) > Bytes{})
+  if (hostShortfallOf(solved) > Bytes{})
     return std::nullopt;
   // Smaller buffers can leave larger gaps.
   const Bytes spill = std::max(solved.spill, runtime::Executor::spillSize(*planned));

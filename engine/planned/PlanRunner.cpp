@@ -85,8 +85,7 @@ void PlanRunner::makeRoom(const Compiled &plan) {
   }
   model.pool.freeUnplanned();
   if (model.pool.unplannedOnHost() > Bytes{})
-    if (const Bytes shortfall = model.compiler.hostShortfallOf(plan.captured.graph, plan);
-        shortfall > Bytes{})
+    if (const Bytes shortfall = model.compiler.hostShortfallOf(plan); shortfall > Bytes{})
       model.pool.refuseHost(shortfall);
   model.store.arrange(plan.planned.buffers);
   model.pool.spillSpace(plan.spill);

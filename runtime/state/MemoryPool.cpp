@@ -114,8 +114,8 @@ Bytes freeHostMemory(std::optional<int64_t> hostBudget) {
 }
 
 void MemoryPool::refuseHost(Bytes shortfall, Bytes resident) const {
-  const std::string lack =
-      " is at least " + toString(shortfall) + " short of what does not fit on the device";
+  const std::string lack = " is at least " + toString(shortfall) +
+                           " short of what this process, its libraries and all that is off the device take";
   const std::string ways = hostAdvice.empty() ? "" : "\nnote: " + hostAdvice;
   if (!hostBudget)
     throw ShortOfHost({"too little host memory: the machine" + lack + ways,

@@ -80,6 +80,21 @@ def test_other_shapes_and_evaluation(base, device):
     assert_close(*(tune(model, shorter, device) for model in models))
 
 
+def test_generating_after_training_needs_no_more_of_the_host(base, device):
+    """The cache is tiny, but it is on the host since the arena has the whole budget."""
+
+    def logits_of(model):
+        tune(model, DATA[:1], device)
+        prompt = DATA[0]["input_ids"][:1].to(device)
+        options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+        return model.eval().generate(input_ids=prompt, **options).logits
+
+    expected = logits_of(lora(llama().from_pretrained(base)).to(device))
+    model = from_disk(base, device)
+    assert_close(logits_of(model), expected, 1e-3)
+    assert model.report().from_disk_bytes > 0
+
+
 @pytest.mark.parametrize("has_folder", [False, True])
 def test_more_weights_go_to_the_disk_when_a_batch_needs_the_host(base, has_folder, tmp_path):
     """With no recomputation, its activations take about 100 MiB. A changed weight is not its file's."""
@@ -106,14 +121,20 @@ def test_more_weights_go_to_the_disk_when_a_batch_needs_the_host(base, has_folde
     assert_close(losses[:8], losses[8:])
 
 
-def test_converted_weights_need_a_folder_and_the_message_comes_first(base, expected, device, tmp_path):
+def test_converted_weights_need_a_folder_and_the_message_comes_first(base, device, tmp_path):
+    """At the usual rate, this model amplifies bf16's rounding until eager's own third loss varies by 2%."""
     options = {"amp": "bf16", "budget": "12MiB"}
     with pytest.raises(
         memopt.Error, match=r"too little host memory(.|\n)*offload_dir(.|\n)*raise host_budget to"
     ):
         from_disk(base, device, host_budget=host_budget(40), **options)
     model = from_disk(base, device, host_budget=host_budget(50), offload_dir=tmp_path, **options)
-    assert_close(tune(model, DATA, device), expected, 3e-2)
+    losses = train(model, DATA[:1] * 3, device, parameters=trained(model), lr=1e-4)
+    eager = lora(llama().from_pretrained(base)).to(device)
+    with torch.autocast(device, torch.bfloat16, cache_enabled=False):
+        expected = train(eager, DATA[:1] * 3, device, parameters=trained(eager), lr=1e-4)
+    assert_close(losses, expected, 5e-3)
+    assert losses[2] < 0.95 * losses[0]
     assert model.report().from_disk_bytes > 0
 
 
