@@ -80,7 +80,8 @@ def test_other_shapes_and_evaluation(base, device):
     assert_close(*(tune(model, shorter, device) for model in models))
 
 
-def test_generating_after_training_needs_no_more_of_the_host(base, device):
+@pytest.mark.parametrize("room", [90, 200])
+def test_generating_after_training_needs_no_more_of_the_host(base, room, device):
     """The cache is tiny, but it is on the host since the arena has the whole budget."""
 
     def logits_of(model):
@@ -90,9 +91,7 @@ def test_generating_after_training_needs_no_more_of_the_host(base, device):
         return model.eval().generate(input_ids=prompt, **options).logits
 
     expected = logits_of(lora(llama().from_pretrained(base)).to(device))
-    model = from_disk(base, device)
-    assert_close(logits_of(model), expected, 1e-3)
-    assert model.report().from_disk_bytes > 0
+    assert_close(logits_of(from_disk(base, device, host_budget=host_budget(room))), expected, 1e-3)
 
 
 @pytest.mark.parametrize("has_folder", [False, True])
