@@ -484,22 +484,24 @@ passes::PlanRequest Compiler::requestFor(const Compiled &compiled, const StepKin
                                 if (options.checkInterrupt)
                                   options.checkInterrupt();
                               }};
-  request.hostBudget = hostBudgetFor(compiled.captured.graph, compiled.footprint);
+  request.hostBudget = hostBudgetFor(compiled.captured.graph, compiled.footprint.resident);
   request.stagesState = true;
   request.savings = store.expectedSavings();
   request.carryOffsets = carryOffsets;
   return request;
 }
 
-std::optional<Bytes> Compiler::hostBudgetFor(const ir::Graph &step, const passes::Footprint &footprint) {
+std::optional<Bytes> Compiler::hostBudgetFor(const ir::Graph &step, Bytes arena) {
   const std::optional<Bytes> room = hostRoom();
   if (!room)
     return std::nullopt;
-  return *room - store.hostBytesBeside(step) - arenaOnHost(footprint.resident) - roomForPlans;
+  return *room - store.hostBytesBeside(step) - arenaOnHost(arena) - roomForPlans;
 }
 
 Bytes Compiler::hostShortfallOf(const Compiled &plan) {
-  const std::optional<Bytes> room = hostBudgetFor(plan.planned, plan.footprint);
+  // The arena also holds the residents of other plans, which this step's footprint leaves out.
+  const std::optional<Bytes> room =
+      hostBudgetFor(plan.planned, std::max(plan.footprint.resident, plan.summary.arena));
   return room ? std::max(plan.summary.host + plan.summary.staging - *room - kRoomForConstants, Bytes{})
               : Bytes{};
 }

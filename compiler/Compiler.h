@@ -130,7 +130,7 @@ private:
   void chooseTablesAtHome(const ir::Graph &step);
   Compiled solveMovingToDisk(Rung rung);
   passes::PlanRequest requestFor(const Compiled &compiled, const StepKind &kind);
-  std::optional<Bytes> hostBudgetFor(const ir::Graph &step, const passes::Footprint &footprint);
+  std::optional<Bytes> hostBudgetFor(const ir::Graph &step, Bytes arena);
   std::string describeShortage(const passes::Footprint &footprint) const;
   bool restore(Compiled &compiled) const;
   Rewriter rewriterFor(frontend::Captured captured, const StepKind &kind, double headroom = 1);

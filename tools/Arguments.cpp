@@ -222,7 +222,8 @@ CLI::App &addCommand(CLI::App &app, Arguments &a, Command command, const char *n
 void addTrainCommand(CLI::App &app, Arguments &a) {
   CLI::App &train = addCommand(app, a, Command::Train, "train", "Train a model within a budget");
   addModelFlags(train, a);
-  addNumber(train, "--steps", a.steps, kCount, "Updates to make, counting those of --resume (required without it)");
+  addNumber(train, "--steps", a.steps, kCount,
+            "Updates to make, counting those of --resume (required without it)");
   addFile(train, "--save", a.output, "Save the trained model as a plain TorchScript module");
   addSeed(train, a);
   addTrainingFlags(train, a);
