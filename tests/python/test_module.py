@@ -61,6 +61,24 @@ def test_ties_of_a_program_without_data_are_guessed_only_for_an_estimate(tmp_pat
     assert memopt.sweep(program, batches()[0], machine="rtx-4090", points=1).parameter_count == 2 * one_layer
 
 
+def test_a_program_without_data_whose_first_weight_is_small_and_frozen(tmp_path):
+    with torch.device("meta"):
+        layers = {"small": nn.Linear(4, 8), "frozen": nn.Linear(8, 64), "used": nn.Linear(8, 64)}
+        module = Body(lambda self, x: self.used(self.small(x)), **layers)
+        module.frozen.requires_grad_(False)
+        torch.export.save(torch.export.export(module, (torch.empty(8, 4),)), tmp_path / "meta.pt2")
+    program, batch = torch.export.load(tmp_path / "meta.pt2"), batches(width=4)[0]
+    found = memopt.sweep(program, batch, machine="rtx-4090", points=1)
+    assert found.parameter_count == sum(each.numel() for each in module.parameters())
+
+    eager = module.to_empty(device="cpu")
+    for parameter in eager.parameters():
+        nn.init.normal_(parameter)
+    model = optimize(program, batch)
+    model.load_state_dict(eager.state_dict())
+    assert_close(model(*batch), eager(*batch))
+
+
 def test_the_original_stays_as_it_was_and_can_be_freed():
     module = nn.Sequential(mlp(), nn.BatchNorm1d(WIDTH))
     before = copy.deepcopy(module.state_dict())

@@ -27,18 +27,25 @@ def restore_ties(root: fx.GraphModule, *, on_meta: bool) -> None:
     read = {node.target for node in root.graph.find_nodes(op="get_attr") if node.users}
     named = [*root.named_parameters(remove_duplicate=False), *root.named_buffers(remove_duplicate=False)]
     plain = [
-        (name, tensor, (type(tensor), place_of(tensor)))
+        (name, tensor, (type(tensor), tensor.requires_grad, place_of(tensor)))
         for name, tensor in named
         if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
     ]
     by_place = {place: tensor for _, tensor, place in plain if not tensor.is_meta}
     by_place |= {place: tensor for name, tensor, place in plain if name in read and not tensor.is_meta}
+    apart = {id(tensor): with_own_memory(tensor) for _, tensor, _ in plain if tensor.is_meta}
     for name, tensor, place in reversed(plain):
-        if name not in read:
-            owner, _, own = name.rpartition(".")
-            setattr(root.get_submodule(owner), own, by_place.get(place, tensor))
-        elif on_meta:
+        if name in read and on_meta:
             by_place[place] = tensor
+        tied = tensor if name in read else by_place.get(place, tensor)
+        owner, _, own = name.rpartition(".")
+        setattr(root.get_submodule(owner), own, apart.get(id(tied), tied))
+
+
+def with_own_memory(meta: torch.Tensor) -> torch.Tensor:
+    """The memory that it was loaded onto has the size of the first tensor, which may be smaller."""
+    made = meta.new_empty_strided(meta.shape, meta.stride())
+    return nn.Parameter(made, meta.requires_grad) if isinstance(meta, nn.Parameter) else made
 
 
 def retarget(root: nn.Module, device: torch.device) -> None:
