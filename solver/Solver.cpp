@@ -1,6 +1,7 @@
 #include "solver/Solver.h"
 
 #include "solver/Search.h"
+#include "solver/Timing.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -17,17 +18,29 @@ constexpr double kSlowdownForPacking = 0.02;
 /// updates at this share of the measured rates costs little when they hold, and does not stall when they sag.
 constexpr double kDependableShare = 0.85;
 
+/// Earlier prefetches pack worse. They leave this share of the room free, and must gain that share
+/// of the step.
+constexpr double kRoomLeftByAdvancing = 1.0 / 8, kGainForAdvancing = 0.005;
+constexpr int kPackingsForAdvancing = 5;
+
 /// How many collectives a model that fits keeps in flight.
 constexpr int kRoomyDepth = 8;
 
-Problem withDependableRates(Problem problem) {
+Problem withRatesScaled(Problem problem, double factor) {
   Machine &machine = problem.machine;
   for (Bandwidth *rate :
        {&machine.toDevice, &machine.toHost, &machine.toDeviceDuplex, &machine.toHostDuplex,
         &machine.toDeviceBusy, &machine.toHostBusy, &machine.hostUpdate, &machine.hostUpdateBusy})
-    rate->bytesPerSecond *= kDependableShare;
+    rate->bytesPerSecond *= factor;
   return problem;
 }
+
+/// A draft that fits, and what it was made from.
+struct Packed {
+  Strategy strategy;
+  Draft draft;
+  Packing packing;
+};
 
 Bytes roomForStays(const Problem &problem, const Draft &draft) {
   return problem.budget - draft.placement.residents.end;
@@ -103,8 +116,8 @@ llvm::Error explainFailure(const Problem &problem, const Draft &draft) {
 
 /// Stays that wait for copies overlap in ways that pack badly. Shortening only those keeps the arena full
 /// where the calls need it.
-std::optional<Plan> packWithShorterCopies(const Problem &problem, Drafter &drafter, Strategy strategy,
-                                          Seconds time, Bytes excess) {
+std::optional<Packed> packWithShorterCopies(const Problem &problem, Drafter &drafter, Strategy strategy,
+                                            Seconds time, Bytes excess) {
   for (int times : {1, 2, 4}) {
     strategy.copyMargin = excess * times;
     Draft draft = drafter.draft(strategy);
@@ -112,13 +125,13 @@ std::optional<Plan> packWithShorterCopies(const Problem &problem, Drafter &draft
     if (draft.time > time * (1 + kSlowdownForPacking))
       break;
     if (const Packing packing = packStays(problem, draft); packing.height <= roomForStays(problem, draft))
-      return finish(std::move(draft), packing);
+      return Packed{strategy, std::move(draft), packing};
   }
   return std::nullopt;
 }
 
 /// Leaves ever more room unused until the stays pack. At worst each serves one step, and those stack.
-llvm::Expected<Plan> searchAndPack(const Problem &problem, Drafter &drafter) {
+llvm::Expected<Packed> searchAndPack(const Problem &problem, Drafter &drafter) {
   Search search(problem, drafter);
   search.explore();
   for (Bytes leastStep = aligned(scaled(problem.budget, 1.0 / 512) + Bytes{1});; leastStep += leastStep) {
@@ -129,12 +142,34 @@ llvm::Expected<Plan> searchAndPack(const Problem &problem, Drafter &drafter) {
     const Packing packing = packStays(problem, draft);
     const Bytes excess = packing.height - roomForStays(problem, draft);
     if (excess <= Bytes{})
-      return finish(std::move(draft), packing);
+      return Packed{strategy, std::move(draft), packing};
 
-    if (std::optional<Plan> plan = packWithShorterCopies(problem, drafter, strategy, draft.time, excess))
-      return std::move(*plan);
+    if (std::optional<Packed> packed = packWithShorterCopies(problem, drafter, strategy, draft.time, excess))
+      return std::move(*packed);
     search.widenMargin(strategy.margin + std::max(scaled(excess, 0.5), leastStep));
   }
+}
+
+/// The same plan with prefetches that a link above the dependable rates can run ahead on, if that gains at
+/// the `measured` ones and packs.
+std::optional<Plan> withEarlierPrefetches(const Problem &measured, Drafter &drafter, const Packed &packed) {
+  const Problem faster = withRatesScaled(measured, 1 / kDependableShare);
+  const Bytes room = roomForStays(measured, packed.draft);
+  const Seconds before = timeOf(measured, packed.draft.sequence, packed.draft.stays, room);
+  Strategy strategy = packed.strategy;
+  for (int packings = 0; packings < kPackingsForAdvancing; ++packings) {
+    Draft draft = drafter.draft(strategy);
+    advancePrefetches(faster, draft.sequence, draft.stays,
+                      scaled(room, 1 - kRoomLeftByAdvancing) - strategy.margin);
+    if (!fitsHost(measured, draft) ||
+        timeOf(measured, draft.sequence, draft.stays, room) > before * (1 - kGainForAdvancing))
+      break;
+    const Packing packing = packStays(measured, draft);
+    if (packing.height <= room)
+      return finish(std::move(draft), packing);
+    strategy.margin += packing.height - room;
+  }
+  return std::nullopt;
 }
 
 } // namespace
@@ -145,13 +180,19 @@ Bytes residentBudget(const Problem &problem) {
 }
 
 llvm::Expected<Plan> solve(const Problem &measured) {
-  const Problem problem = withDependableRates(measured);
+  const Problem problem = withRatesScaled(measured, kDependableShare);
   Drafter drafter(problem);
   const bool isFree = !problem.resharded && !problem.offloadedWeights && !problem.offloadedState;
   if (isFree && problem.recomputation != Recompute::Always)
     if (std::optional<Plan> plan = planInPlace(problem, drafter))
       return std::move(*plan);
-  return searchAndPack(problem, drafter);
+  llvm::Expected<Packed> packed = searchAndPack(problem, drafter);
+  if (!packed)
+    return packed.takeError();
+  if (std::optional<Plan> plan =
+          problem.overlap ? withEarlierPrefetches(measured, drafter, *packed) : std::nullopt)
+    return std::move(*plan);
+  return finish(std::move(packed->draft), packed->packing);
 }
 
 } // namespace memopt::solver

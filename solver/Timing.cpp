@@ -51,6 +51,11 @@ private:
   std::vector<Seconds> reached; ///< Per position, when the steps before it have finished.
 };
 
+/// A caller that computes the loss itself writes such an input between the two passes.
+bool isLateInput(const Sequence &sequence, const Stay &stay) {
+  return sequence.buffers[stay.buffer].lifetime == Lifetime::Input && stay.first >= sequence.backwardBegin;
+}
+
 /// Per stay, where its prefetch should be issued so that it and all later ones arrive in time, even over a
 /// contended link.
 std::vector<Position> wantedBegins(const Problem &problem, const Sequence &sequence,
@@ -66,9 +71,7 @@ std::vector<Position> wantedBegins(const Problem &problem, const Sequence &seque
     const Seconds copy = std::max(machine.copyLatency + copied / machine.toDeviceBusy,
                                   prefetchTime(machine, copied, sequence.buffers[stay.buffer].onDisk));
     linkTaken = std::min(linkTaken, forecast.startOf(stay.first)) - copy;
-    // A caller that computes the loss itself writes such an input between the two passes.
-    const bool lateInput =
-        sequence.buffers[stay.buffer].lifetime == Lifetime::Input && stay.first >= sequence.backwardBegin;
+    const bool lateInput = isLateInput(sequence, stay);
     begins[index] =
         std::clamp(forecast.positionBefore(linkTaken), lateInput ? sequence.backwardBegin : 0, stay.first);
   }
@@ -123,16 +126,46 @@ void trim(std::vector<Stay> &stays, const Forecast &forecast) {
 
 } // namespace
 
+Seconds timeOf(const Problem &problem, const Sequence &sequence, llvm::ArrayRef<Stay> stays, Bytes limit) {
+  return simulateUpdate(listTasks(problem, sequence, stays, limit).tasks, problem.machine,
+                        problem.accumulate);
+}
+
 Seconds timeStays(const Problem &problem, const Sequence &sequence, std::vector<Stay> &stays, Bytes limit) {
   if (!problem.overlap)
-    return simulateUpdate(listTasks(problem, sequence, stays, limit).tasks, problem.machine,
-                          problem.accumulate);
+    return timeOf(problem, sequence, stays, limit);
 
   lengthen(problem, sequence, stays, limit, {problem, listTasks(problem, sequence, stays, std::nullopt)});
   const Forecast forecast(problem, listTasks(problem, sequence, stays, limit));
   trim(stays, forecast);
   return problem.accumulate > 1 ? simulateUpdate(forecast.agenda.tasks, problem.machine, problem.accumulate)
                                 : forecast.timeline.length;
+}
+
+void advancePrefetches(const Problem &faster, const Sequence &sequence, std::vector<Stay> &stays,
+                       Bytes limit) {
+  std::vector<Stay> earliest = stays;
+  LoadProfile profile(loadOf(stays, sequence.length()));
+  std::vector<Stay *> queue;
+  for (Stay &stay : earliest)
+    if (stay.prefetched)
+      queue.push_back(&stay);
+  std::ranges::stable_sort(queue, {}, &Stay::begin);
+  Position front = 0; // None overtakes another, so none is delayed.
+  for (Stay *stay : queue) {
+    if (stay->previous >= 0)
+      front = std::max(front, stays[stay->previous].end);
+    if (isLateInput(sequence, *stay))
+      front = std::max(front, sequence.backwardBegin);
+    front = profile.lastAbove(front, stay->begin, limit - stay->room) + 1;
+    profile.add(front, stay->begin, stay->room);
+    stay->begin = front;
+  }
+  const Forecast forecast(faster, listTasks(faster, sequence, earliest, limit));
+  for (size_t index = 0; index < stays.size(); ++index)
+    if (stays[index].prefetched)
+      stays[index].begin =
+          std::clamp(forecast.positionBeforePrefetch(index), earliest[index].begin, stays[index].begin);
 }
 
 } // namespace memopt::solver

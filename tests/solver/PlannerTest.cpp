@@ -45,6 +45,19 @@ struct OneEviction {
   passes::Summary summary() const { return planSummary(build(), within(kBudget)); }
 };
 
+/// The copies take 96 ms, as the layers do. A link at 85% of its rate would begin the head's 11 ms later.
+TEST(Planner, PrefetchesRunAheadOnALinkThatKeepsItsMeasuredRate) {
+  Builder builder;
+  for (int layer = 0; layer < 64; ++layer)
+    builder.call("layer", 1.5ms, {builder.parameter(mib(1), std::nullopt)});
+  builder.call("head", 1ms, {builder.parameter(mib(32), std::nullopt)});
+  PlanRequest request = within(mib(72));
+  request.machine.copyLatency = request.machine.kernelLatency = 0ms;
+  request.residents.emplace();
+
+  EXPECT_LT(planSummary(builder.finish({}, mib(1)), request).time, 98.5ms);
+}
+
 TEST(Planner, PricesTheSmallerCopyOfACompressedChunkAndItsExpansion) {
   Builder builder;
   const BufferId first = builder.parameter(mib(8), std::nullopt),
