@@ -3,6 +3,7 @@
 #include "frontend/StorageLayouts.h"
 #include "ir/UpdateCalls.h"
 #include "report/Timeline.h"
+#include "runtime/SerialKernels.h"
 #include "runtime/Tensors.h"
 #include "support/Failure.h"
 
@@ -128,6 +129,7 @@ void PlanRunner::begin(Plan &plan, const Inputs &inputs, runtime::Parts parts,
     if (!input.defined() || ranks.share().isIdle())
       continue;
     const runtime::PlainDispatch plain;
+    const runtime::SerialKernels serial(runtime::extent(port->view));
     if (std::byte *home = outside.contains(port->buffer) ? nullptr : plan.executor->home(port->buffer))
       runtime::copyInto(runtime::tensorAt(home, port->view, c10::kCPU),
                         port->storageStart ? frontend::bytesOfStorage(input).narrow(

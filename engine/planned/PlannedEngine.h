@@ -72,7 +72,7 @@ private:
     }
 
     int64_t run = 0;        ///< Its number in `runs`, or 0 if its plan had no backward pass.
-    RecordingPtr recording; ///< Null unless the model runs in every call.
+    RecordingPtr recording; ///< As in `RecordedCall`. Null unless the model runs in every call.
   };
 
   /// The run of the last forward pass, while the engine has done nothing else.
@@ -91,7 +91,8 @@ private:
 
   /// A call of a model that runs in every call.
   struct RecordedCall {
-    RecordingPtr recording;
+    RecordingPtr recording;            ///< Null for an evaluation that leaves no result for later.
+    Inputs inputs;                     ///< The caller's, and those from outside.
     PlanPtr plan;                      ///< As from `planFor`.
     std::optional<c10::IValue> result; ///< Set if the plan was guessed, and so has run.
   };

@@ -23,6 +23,11 @@ bool holdsLittle(const frontend::Recording &recording) {
          });
 }
 
+bool defersResults(const Plan &plan) {
+  return llvm::any_of(plan.compiled.captured.outputs,
+                      [](const frontend::Port &port) { return port.buffer.empty(); });
+}
+
 } // namespace
 
 PlannedEngine::RecordingPtr PlannedEngine::recordForward(const Inputs &inputs, const Inputs &values,
@@ -168,32 +173,37 @@ PlannedEngine::RecordedCall PlannedEngine::recordBesideGuess(const Inputs &input
   if (purpose == Purpose::Loop)
     habits.recording = std::chrono::steady_clock::now() - start;
   made.plan = planFor(inputs, purpose, std::nullopt, made.recording.get());
+  made.inputs = made.recording->inputs();
+  std::vector<at::Tensor> outsideInputs = made.recording->outsideInputs();
+  // Freeing it takes milliseconds, which a guessed run can still hide.
+  if (purpose != Purpose::Loop && !defersResults(*made.plan))
+    made.recording.reset();
   queueRest();
-  isRight = guess && run && made.plan == run->plan && guess->isRight(*made.recording);
+  isRight = guess && run && made.plan == run->plan && guess->isRight(outsideInputs);
   if (!isRight) {
     interrupt();
     made.result.reset();
   }
   if (call && made.plan)
-    speculation.learn(*call, made.plan, *made.recording);
+    speculation.learn(*call, made.plan, std::move(outsideInputs));
   return made;
 }
 
 ForwardResult PlannedEngine::forwardRecorded(const Inputs &inputs) {
   endDirectCalls();
-  auto [recording, plan, result] = recordBesideGuess(inputs, Purpose::Loop, /*onDevice=*/true);
+  auto [recording, all, plan, result] = recordBesideGuess(inputs, Purpose::Loop, /*onDevice=*/true);
   if (!plan) {
     // Code in backward must not run early, so that pass is planned when it comes, and repeats this one.
     plan = planFor(inputs, Purpose::Forward, std::nullopt, recording.get());
-    result = launch(plan, recording->inputs(), runtime::kModel, runtime::Stop::End, /*onDevice=*/true, {});
+    result = launch(plan, all, runtime::kModel, runtime::Stop::End, /*onDevice=*/true, {});
   } else if (!result) {
-    result = startRun(plan, recording->inputs(), Purpose::Loop, {});
+    result = startRun(plan, all, Purpose::Loop, {});
   }
   return finishForward(std::move(*result), *plan, std::move(recording));
 }
 
 ForwardResult PlannedEngine::evaluateRecorded(const Inputs &inputs, Purpose purpose, bool onDevice) {
-  auto [recording, plan, result] = [&] {
+  auto [recording, all, plan, result] = [&] {
     // A guess reads the caller's inputs where they are, so it must end even if the model raises.
     const auto endGuess = llvm::make_scope_exit([this] {
       queueRest();
@@ -202,7 +212,7 @@ ForwardResult PlannedEngine::evaluateRecorded(const Inputs &inputs, Purpose purp
     return recordBesideGuess(inputs, purpose, onDevice);
   }();
   if (!result)
-    result = launch(plan, recording->inputs(), runtime::kModel, runtime::Stop::End, onDevice, {});
+    result = launch(plan, all, runtime::kModel, runtime::Stop::End, onDevice, {});
   return finishEvaluation(*result, plan, std::move(recording));
 }
 

@@ -46,8 +46,8 @@ Speculation::Call Speculation::describe(std::string key, const Inputs &inputs) c
   return call;
 }
 
-bool Speculation::Guess::isRight(const frontend::Recording &recording) const {
-  return std::ranges::equal(outsideInputs, recording.outsideInputs(), runtime::haveSameBytes);
+bool Speculation::Guess::isRight(llvm::ArrayRef<at::Tensor> recorded) const {
+  return std::ranges::equal(outsideInputs, recorded, runtime::haveSameBytes);
 }
 
 std::optional<Speculation::Guess> Speculation::guess(const Call &call) const {
@@ -65,16 +65,16 @@ std::optional<Speculation::Guess> Speculation::guess(const Call &call) const {
 }
 
 void Speculation::learn(const Call &call, const compiler::PlanPtr &plan,
-                        const frontend::Recording &recording) {
+                        std::vector<at::Tensor> outsideInputs) {
   std::erase_if(histories, [](const auto &entry) { return entry.second.plan.expired(); });
   History &history = histories[call.key];
-  if (history.plan.lock() == plan && Guess{plan, history.outsideInputs}.isRight(recording)) {
+  if (history.plan.lock() == plan && Guess{plan, history.outsideInputs}.isRight(outsideInputs)) {
     history.hasRepeated = true;
     for (auto [known, given] : llvm::zip(history.ranges, call.ranges))
       known = {std::min(known.first, given.first), std::max(known.second, given.second)};
     return;
   }
-  history = {plan, recording.outsideInputs(), call.ranges, ir::checksReals(plan->compiled.planned)};
+  history = {plan, std::move(outsideInputs), call.ranges, ir::checksReals(plan->compiled.planned)};
   size_t bytes = 0;
   for (const at::Tensor &input : history.outsideInputs)
     bytes += input.nbytes();

@@ -26,7 +26,7 @@ public:
     compiler::PlanPtr plan;
     std::vector<at::Tensor> outsideInputs;
 
-    bool isRight(const frontend::Recording &recording) const;
+    bool isRight(llvm::ArrayRef<at::Tensor> recorded) const;
   };
 
   Call describe(std::string key, const Inputs &inputs) const;
@@ -35,7 +35,7 @@ public:
   std::optional<Guess> guess(const Call &call) const;
 
   /// `plan` has turned out to be the one for `call`.
-  void learn(const Call &call, const compiler::PlanPtr &plan, const frontend::Recording &recording);
+  void learn(const Call &call, const compiler::PlanPtr &plan, std::vector<at::Tensor> outsideInputs);
 
 private:
   struct History {
