@@ -85,10 +85,12 @@ def test_decoding_a_weight_does_not_cut_the_loop_over_tiles(device):
         optimize(module, batch, device, quantize="nf4", **options) for options in ({"budget": budget}, {})
     )
     assert_close(gradients(tiled, batch, device), gradients(whole, batch, device), 1e-5)
-    plain = optimize(module, batch, device, budget=budget).report()
-    assert tiled.report().offloaded_bytes + tiled.report().recomputed_bytes < 1.5 * (
-        plain.offloaded_bytes + plain.recomputed_bytes
+    # What is recomputed would depend on measured times.
+    decoding, plain = (
+        optimize(module, batch, device, budget=budget, recompute="never", **options).report()
+        for options in ({"quantize": "nf4"}, {})
     )
+    assert decoding.offloaded_bytes < 1.5 * plain.offloaded_bytes
 
 
 def test_logits_that_exceed_the_budget_never_exist_even_while_planning(device):
