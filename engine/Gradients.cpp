@@ -199,8 +199,8 @@ StepResult Gradients::update(const Names &frozen) {
 
 StepResult Gradients::updateSome(const Names &given) {
   refuseUnfinishedStep();
-  const NameSet named = firstNames(given), waiting = inEngine();
-  NameSet wanted, withZeros;
+  const NameSet named = firstNames(given);
+  NameSet waiting = inEngine(), wanted, withZeros;
   std::ranges::set_intersection(named, names(), std::inserter(wanted, wanted.end()));
   refuseStale(wanted, "another update was asked for");
   if (wanted.empty()) {
@@ -216,7 +216,7 @@ StepResult Gradients::updateSome(const Names &given) {
   const std::map<int32_t, UpdateSettings> settings = comingSettings(withZeros);
   UpdateResult update = model.engine().update();
   llvm::append_range(update.updated, llvm::make_first_range(settings));
-  stale.insert(waiting.begin(), waiting.end());
+  stale.merge(waiting);
   const StepResult result = countUpdate(update);
   if (!settings.empty() && !result.skipped)
     runtime::updateOnHost(model.settledStore(), settings, {}, {});

@@ -83,6 +83,9 @@ struct GradientStats {
   int32_t skip = 0;         ///< An fp16 gradient has overflowed, so the update does nothing.
 };
 
+/// Up to this size, a collect or an update takes less time than its launch, and neighbours share a kernel.
+inline constexpr int64_t kMostElementsToShareKernel = 1 << 19;
+
 /// How many partial sums of squares (doubles) the collection of `elements` gradients writes.
 constexpr int64_t partialCount(int64_t elements) {
   const int64_t blocks = (elements + 8191) / 8192;

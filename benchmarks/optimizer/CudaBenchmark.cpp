@@ -65,7 +65,7 @@ Launcher prepareUpdate(DeviceMemory &memory, int64_t count) {
                     memory.place(kSettings),
                     memory.place(GradientStats{}),
                     EncodesSlots};
-  return [work] { launch(work, nullptr); };
+  return [work] { launch(&work, 1, nullptr); };
 }
 
 Launcher prepareCollect(DeviceMemory &memory, int64_t count) {
@@ -73,7 +73,7 @@ Launcher prepareCollect(DeviceMemory &memory, int64_t count) {
   const Collect work{
       WeightFormat::SplitBF16, false, count, memory.filled(count * 2), memory.filled(count * 2), partials,
       memory.place(Controls{})};
-  return [work] { launch(work, nullptr); };
+  return [work] { launch(&work, 1, nullptr); };
 }
 
 Launcher prepareCopy(DeviceMemory &memory, int64_t count) {

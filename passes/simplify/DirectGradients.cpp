@@ -1,5 +1,6 @@
 #include "ir/Editing.h"
 #include "passes/simplify/Simplify.h"
+#include "support/OptimizerData.h"
 
 #include <llvm/ADT/DenseSet.h>
 #include <llvm/ADT/STLExtras.h>
@@ -27,6 +28,7 @@ public:
       collect.operands[1].access = Access::Write;
       collect.time /= 2;
     }
+    groupSmallCollects();
     dropUnusedBuffers(graph);
     numberVersions(graph);
   }
@@ -111,9 +113,40 @@ private:
       });
     };
     return defines(all.front()) && llvm::all_of(all, [&](size_t user) {
-             const bool fills = graph.nodes[user].op == builtin::kCollect || redirected.contains(user);
-             return user < from || user > to || (fills && (user == all.front() || !defines(user)));
+             return user < from || user > to || (fills(user) && (user == all.front() || !defines(user)));
            });
+  }
+
+  /// A collect that only reads its chunk holds no memory by waiting for the chunk's last one, and neighbours
+  /// share a kernel. This invalidates `users`.
+  void groupSmallCollects() {
+    std::vector<std::pair<size_t, size_t>> order; // Where each node goes, and where it is.
+    for (size_t position = 0; position < graph.nodes.size(); ++position)
+      order.emplace_back(placeOf(position), position);
+    llvm::sort(order);
+    std::vector<Node> nodes;
+    nodes.reserve(order.size());
+    for (size_t position : llvm::make_second_range(order))
+      nodes.push_back(std::move(graph.nodes[position]));
+    graph.nodes = std::move(nodes);
+  }
+
+  size_t placeOf(size_t position) const {
+    const Node &call = graph.nodes[position];
+    const auto defines = [](const Operand &view) { return view.access == Access::Define; };
+    if (call.op != builtin::kCollect || call.operands.size() < 2 ||
+        call.operands[0].buffer != call.operands[1].buffer ||
+        elementCount(call.operands[0]) > kMostElementsToShareKernel || llvm::any_of(call.operands, defines))
+      return position;
+    const auto &all = users[call.operands[1].buffer].all;
+    size_t place = position;
+    for (auto user = llvm::upper_bound(all, position); user != all.end() && fills(*user); ++user)
+      place = graph.nodes[*user].op == builtin::kCollect ? *user : place;
+    return place;
+  }
+
+  bool fills(size_t user) const {
+    return graph.nodes[user].op == builtin::kCollect || redirected.contains(user);
   }
 
   Graph &graph;

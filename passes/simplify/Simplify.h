@@ -53,7 +53,8 @@ void copyOverwritten(ir::Graph &graph);
 /// Has a pointwise call overwrite its first operand where neither a later call nor a replay could miss it.
 void writeInPlace(ir::Graph &graph);
 
-/// After chunking: has a gradient made in its chunk, so that `memopt.collect` has nothing to move.
+/// After chunking: has a gradient made in its chunk, so that `memopt.collect` has nothing to move. The small
+/// collects of one chunk that this leaves then stand together.
 void writeGradientsDirectly(ir::Graph &graph);
 
 } // namespace memopt::passes

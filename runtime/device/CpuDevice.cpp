@@ -62,8 +62,9 @@ public:
 
   void communicate(Lane lane, std::function<void()> calls) override { enqueue(lane, std::move(calls)); }
 
-  void launch(const OptimizerWork &work) override {
-    std::visit([](const auto &kernel) { optimizer::runOnHost(kernel); }, work);
+  void launchTogether(llvm::ArrayRef<OptimizerWork> works) override {
+    for (const OptimizerWork &work : works)
+      std::visit([](const auto &kernel) { optimizer::runOnHost(kernel); }, work);
   }
 
   std::unique_ptr<Event> record(Lane lane, bool) override {

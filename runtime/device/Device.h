@@ -7,6 +7,7 @@
 #include "support/Units.h"
 
 #include <c10/core/Device.h>
+#include <llvm/ADT/ArrayRef.h>
 #include <llvm/ADT/STLFunctionalExtras.h>
 
 #include <atomic>
@@ -82,8 +83,9 @@ public:
   virtual void awaitCounter(Lane lane, uint32_t &counter, uint32_t value) = 0;
   /// Puts the LibTorch calls that `calls` makes on `lane`. They may block it, and must not throw or allocate.
   virtual void communicate(Lane lane, std::function<void()> calls) = 0;
-  /// Queues an optimizer kernel on the compute lane.
-  virtual void launch(const OptimizerWork &work) = 0;
+  /// Queues an optimizer kernel on the compute lane. Several works must be able to share it.
+  virtual void launchTogether(llvm::ArrayRef<OptimizerWork> works) = 0;
+  void launch(const OptimizerWork &work) { launchTogether(work); }
 
   /// Marks all work queued on `lane` so far. Only timed events can be given to `between`.
   [[nodiscard]] virtual std::unique_ptr<Event> record(Lane lane, bool timed) = 0;

@@ -65,12 +65,22 @@ Bytes spillSizeWith(const ir::Graph &plan, const ir::SharedSpill &shared) {
 Executor::Executor(const ir::Graph &plan, Store &store, bool useRecordings)
     : plan(plan), store(store), device(store.pool.device()), carried(ir::findCarried(plan)),
       homes(plan.buffers.size()), compressibleHomes(plan.buffers.size()), fetched(plan.buffers.size()) {
+  for (ir::BufferId id = 0; id < std::ssize(plan.buffers); ++id)
+    if (const ir::Role role = plan.buffers[id].role; role == ir::Role::Input || role == ir::Role::Output)
+      ports.try_emplace(plan.buffers[id].name, id);
   findHomes();
   std::vector<Task> tasks = placeTasks();
   findStops(tasks);
   if (device.wantsPoison())
     addPoisons(tasks);
-  formBatches(std::move(tasks), useRecordings);
+  formBatches(std::move(tasks));
+  for (Batch &batch : batches) {
+    noteNeeds(batch);
+    shareKernels(batch);
+    batch.recordable = useRecordings && batch.lane == Lane::Compute &&
+                       batch.tasks.size() >= kFewestToRecord &&
+                       batch.time < kLaunchBound * batch.tasks.size();
+  }
 }
 
 Executor::~Executor() {
@@ -161,7 +171,7 @@ std::vector<Executor::Task> Executor::placeTasks() {
     else if (node.op == ir::kLookUpRows)
       task.call.emplace<PlacedLookup>(node, addresses, store);
     else if (node.op.starts_with("memopt."))
-      task.call = placeBuiltin(node, addresses);
+      task.call = placeBuiltin(node, task.addresses = std::move(addresses));
     else
       task.call.emplace<PlacedCall>(plan, node, std::move(addresses), device.where());
   }
@@ -190,7 +200,7 @@ void Executor::addPoisons(std::vector<Task> &tasks) const {
   }
 }
 
-void Executor::formBatches(std::vector<Task> tasks, bool useRecordings) {
+void Executor::formBatches(std::vector<Task> tasks) {
   const std::vector<Parts> parts = partsOf(plan);
   llvm::DenseSet<ir::NodeId> targets;
   for (const ir::Node &node : plan.nodes)
@@ -201,14 +211,8 @@ void Executor::formBatches(std::vector<Task> tasks, bool useRecordings) {
   // would signal, so it is queued first.
   std::optional<Batch> open;
   const auto close = [&] {
-    if (!open)
-      return;
-    Seconds time{0};
-    for (const Task &task : open->tasks)
-      time += task.node->time;
-    open->recordable =
-        useRecordings && open->tasks.size() >= kFewestToRecord && time < kLaunchBound * open->tasks.size();
-    batches.push_back(*std::exchange(open, std::nullopt));
+    if (open)
+      batches.push_back(*std::exchange(open, std::nullopt));
   };
   const auto noteStops = [&](size_t index) {
     for (StopPlace &stop : stops) {
@@ -253,13 +257,22 @@ void Executor::formBatches(std::vector<Task> tasks, bool useRecordings) {
   noteStops(tasks.size());
 }
 
-std::optional<ir::BufferId> Executor::findPort(llvm::StringRef name) const {
-  for (ir::BufferId id = 0; id < std::ssize(plan.buffers); ++id) {
-    const ir::Buffer &buffer = plan.buffers[id];
-    if ((buffer.role == ir::Role::Input || buffer.role == ir::Role::Output) && buffer.name == name)
-      return id;
+void Executor::shareKernels(Batch &batch) {
+  for (auto first = batch.tasks.begin(); batch.lane == Lane::Compute && first != batch.tasks.end();) {
+    SharedKernel kernel;
+    const auto end = std::find_if_not(first, batch.tasks.end(), [&](const Task &task) {
+      const auto *work = std::get_if<OptimizerWork>(&task.call);
+      return work && kernel.tryAdd(*work, *task.node, task.addresses);
+    });
+    if (end - first > 1)
+      first->shared = kernel.works();
+    first = std::max(end, first + 1);
   }
-  return std::nullopt;
+}
+
+std::optional<ir::BufferId> Executor::findPort(llvm::StringRef name) const {
+  const auto found = ports.find(name);
+  return found == ports.end() ? std::nullopt : std::optional(found->second);
 }
 
 std::byte *Executor::home(llvm::StringRef name) const {
@@ -352,6 +365,8 @@ void Executor::queue(Batch &batch) {
 }
 
 void Executor::end() {
+  run->signals
+      .clear(); // Freeing hundreds of events takes a millisecond, for which the device still has work.
   device.synchronize();
   const Run ended = *std::exchange(run, std::nullopt);
   store.pool.oldRecordings.clear();
@@ -375,22 +390,28 @@ void Executor::runBatch(Batch &batch) {
     });
     return;
   }
-  const auto runTasks = [&] {
-    for (const Task &task : batch.tasks)
-      runTask(task);
-  };
   if (run->idle)
-    return runTasks();
+    return runTasks(batch.tasks);
   // The first run is a plain one, so that a single step does not pay for recordings.
   if (batch.recordable && !run->aroundCall && ++batch.runs == 2) {
     const llvm::SaveAndRestore<bool> meanwhile(recording, true);
-    batch.recording = device.capture(runTasks);
+    batch.recording = device.capture([&] { runTasks(batch.tasks); });
     batch.recordable = false;
   }
   if (batch.recording && !run->aroundCall) // A replay uses the generator, even if it draws nothing.
     batch.recording->replay();
   else
-    runTasks();
+    runTasks(batch.tasks);
+}
+
+void Executor::runTasks(llvm::ArrayRef<Task> tasks) {
+  while (!tasks.empty()) {
+    const std::vector<OptimizerWork> &shared = tasks.front().shared;
+    for (const Task &task : tasks.take_front(shared.size()))
+      highest = std::max(highest, task.reach);
+    shared.empty() ? runTask(tasks.front()) : device.launchTogether(shared);
+    tasks = tasks.drop_front(std::max<size_t>(shared.size(), 1));
+  }
 }
 
 void Executor::runCopy(const Task &task) {

@@ -6,8 +6,11 @@
 #include "runtime/executor/ActiveNodes.h"
 #include "runtime/executor/PlacedCall.h"
 #include "runtime/executor/PlacedLookup.h"
+#include "runtime/executor/SharedKernel.h"
 #include "runtime/ranks/Collective.h"
 #include "runtime/state/Store.h"
+
+#include <llvm/ADT/StringMap.h>
 
 #include <atomic>
 #include <set>
@@ -110,6 +113,9 @@ private:
     /// The buffers that may have arrived compressed, and that no call has read since. It starts its batch
     /// then.
     std::vector<std::pair<ir::BufferId, std::byte *>> expands;
+    std::vector<std::byte *> addresses; ///< Of the operands' buffers, for a call of the optimizer.
+    /// If several tasks from this one on run as one kernel, their work.
+    std::vector<OptimizerWork> shared;
   };
 
   /// A wait, or tasks of one lane that nothing outside can come between.
@@ -119,6 +125,9 @@ private:
     std::vector<Task> tasks;
     std::optional<ir::NodeId> waitsFor;
     bool signals = false; ///< A wait targets the last task.
+    Seconds time{0};
+    bool draws = false;
+    bool needsCallersThread = false; ///< It may run Python code, or it uses the disk.
     bool recordable = false;
     int runs = 0;
     std::unique_ptr<Recording> recording;
@@ -174,14 +183,17 @@ private:
   void deliverTheRest();
   void holdCallerBack();
   void setOutside(const Outside &outside);
-  bool needsCaller(const Task &task, Pause pause) const;
+  void noteNeeds(Batch &batch) const;
+  bool needsCaller(const Batch &batch, Pause pause) const;
   void passStop(const std::atomic<bool> &mustStop);
   size_t placeOf(Pause pause) const;
   void queue(Batch &batch);
   void end();
   void addPoisons(std::vector<Task> &tasks) const;
-  void formBatches(std::vector<Task> tasks, bool useRecordings);
+  void formBatches(std::vector<Task> tasks);
+  static void shareKernels(Batch &batch);
   void runBatch(Batch &batch);
+  void runTasks(llvm::ArrayRef<Task> tasks);
   void runCopy(const Task &task);
   void expandOperands(const Task &task);
   void runTask(const Task &task);
@@ -191,7 +203,8 @@ private:
   Store &store;
   Device &device;
   std::vector<ir::Carried> carried;
-  std::vector<Memory> homes; ///< By buffer.
+  llvm::StringMap<ir::BufferId> ports; ///< The inputs and outputs, by name.
+  std::vector<Memory> homes;           ///< By buffer.
   /// The same for frozen weights that the plan only fetches, and whose form the store may change between
   /// runs.
   std::vector<const HostHome *> compressibleHomes;

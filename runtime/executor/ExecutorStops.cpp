@@ -86,14 +86,24 @@ void Executor::holdCallerBack() {
     device.holdCaller(*fetch);
 }
 
-bool Executor::needsCaller(const Task &task, Pause pause) const {
-  const ir::Node &node = *task.node;
-  if (node.kind != NodeKind::Call)
-    return (!pause.keepsOutside && run->outside.contains(node.buffer)) || plan.buffers[node.buffer].onDisk;
-  // Any other operator may be written in Python.
-  const bool isNative = !ir::atenName(node).empty() || ir::isBuiltin(node) || node.op == fusion::kOperator ||
-                        node.op == ir::kDecodeWeights || std::holds_alternative<PlacedLookup>(task.call);
-  return !isNative || (node.draw >= 0 && !pause.keepsGenerator);
+void Executor::noteNeeds(Batch &batch) const {
+  for (const Task &task : batch.tasks) {
+    const ir::Node &node = *task.node;
+    // Any other operator may be written in Python.
+    const bool isNative = !ir::atenName(node).empty() || ir::isBuiltin(node) ||
+                          node.op == fusion::kOperator || node.op == ir::kDecodeWeights ||
+                          std::holds_alternative<PlacedLookup>(task.call);
+    batch.time += node.time;
+    batch.draws |= node.draw >= 0;
+    batch.needsCallersThread |= node.kind == NodeKind::Call ? !isNative : plan.buffers[node.buffer].onDisk;
+  }
+}
+
+/// A copy is alone in its batch.
+bool Executor::needsCaller(const Batch &batch, Pause pause) const {
+  return batch.needsCallersThread || (batch.draws && !pause.keepsGenerator) ||
+         (!pause.keepsOutside && !batch.tasks.empty() &&
+          run->outside.contains(batch.tasks.front().node->buffer));
 }
 
 /// The number of batches that must have been queued by then.
@@ -107,11 +117,9 @@ size_t Executor::placeOf(Pause pause) const {
   Seconds queued{0};
   for (size_t index = run->next; index < present().batch; ++index) {
     const Batch &batch = batches[index];
-    if (queued < pause.after ||
-        llvm::any_of(batch.tasks, [&](const Task &task) { return needsCaller(task, pause); }))
+    if (queued < pause.after || needsCaller(batch, pause))
       count = index + 1;
-    for (const Task &task : batch.tasks)
-      queued += batch.lane == Lane::Compute ? task.node->time : Seconds{0};
+    queued += batch.lane == Lane::Compute ? batch.time : Seconds{0};
   }
   return count;
 }
@@ -127,9 +135,8 @@ void Executor::passStop(const std::atomic<bool> &mustStop) {
     run->delivery = device.record(Lane::Compute, false);
   setOutside(*std::exchange(run->earlyBackward, std::nullopt));
   run->hasPassedStop = true;
-  const auto isForCaller = [this](const Task &task) { return needsCaller(task, {.keepsOutside = true}); };
   while (run->next < stops[static_cast<size_t>(Stop::AfterBackward)].batch && !run->failure && !mustStop &&
-         llvm::none_of(batches[run->next].tasks, isForCaller))
+         !needsCaller(batches[run->next], {.keepsOutside = true}))
     queue(batches[run->next++]);
 }
 

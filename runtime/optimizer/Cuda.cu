@@ -6,6 +6,7 @@
 #include "runtime/optimizer/SlotBlocks.h"
 
 #include <algorithm>
+#include <cassert>
 
 namespace memopt::optimizer {
 namespace {
@@ -47,10 +48,32 @@ private:
   using Word = std::conditional_t<sizeof(T) * Length == 16, uint4, uint2>;
 };
 
+/// One row of a kernel's grid. The row's further blocks do nothing.
+template <class Work> struct Row {
+  Work work;
+  unsigned blocks;
+  bool aligned;
+};
+
+template <class Work> struct Rows { Row<Work> rows[kMostInKernel]; };
+
+template <class Work, class MakeRow>
+void queueRows(const char *name, void (*kernel)(Rows<Work>), const Work *works, size_t count, int threads,
+               void *stream, MakeRow makeRow) {
+  assert(count <= kMostInKernel);
+  Rows<Work> all{};
+  dim3 grid(1, count);
+  for (size_t index = 0; index < count; ++index) {
+    all.rows[index] = makeRow(works[index]);
+    grid.x = std::max(grid.x, all.rows[index].blocks);
+  }
+  queueKernel(name, kernel, grid, threads, stream, all);
+}
+
 /// Calls `visit(whole, first, length)` for this thread's packs. Which those are does not depend on `aligned`.
 template <int Length, class Visitor>
-MEMOPT_INLINE void forEachPack(int64_t count, bool aligned, Visitor visit) {
-  const int64_t stride = int64_t{gridDim.x} * blockDim.x * Length;
+MEMOPT_INLINE void forEachPack(int64_t count, unsigned blocks, bool aligned, Visitor visit) {
+  const int64_t stride = int64_t{blocks} * blockDim.x * Length;
   int64_t first = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * Length;
   if (aligned)
     for (; first + Length <= count; first += stride)
@@ -79,12 +102,16 @@ template <int Threads> MEMOPT_INLINE double blockSum(double value) {
 
 /// One block per partial sum.
 template <class Source, class Target, class Scalar, int Length>
-__global__ void __launch_bounds__(kCollectThreads) collectKernel(Collect work, bool aligned) {
+__global__ void __launch_bounds__(kCollectThreads) collectKernel(const __grid_constant__ Rows<Collect> all) {
+  const Row<Collect> &row = all.rows[blockIdx.y];
+  if (blockIdx.x >= row.blocks)
+    return;
+  const Collect work = row.work;
   const auto *sources = static_cast<const Source *>(work.source);
   auto *targets = static_cast<Target *>(work.target);
   const bool add = work.accumulate && !work.controls->firstBatch;
   double sum = 0;
-  forEachPack<Length>(work.count, aligned, [&](auto whole, int64_t first, int length) {
+  forEachPack<Length>(work.count, row.blocks, row.aligned, [&](auto whole, int64_t first, int length) {
     constexpr bool kWhole = decltype(whole)::value;
     // The zeros that pad a short pack add nothing to the sum.
     Pack<Source, Length> source{};
@@ -202,15 +229,15 @@ MEMOPT_INLINE void encodePack(const Pack<Slot, Length> &pack, uint32_t seed, voi
 
 /// Threads beyond the end of the last block's elements still take part in finding its scale.
 template <class Rule, class Format, class Gradient>
-MEMOPT_INLINE void updateEncoded(const Updater<Rule, Format, Gradient> &updater, const Update &work,
-                                 bool aligned) {
+MEMOPT_INLINE void updateEncoded(const Updater<Rule, Format, Gradient> &updater, const Row<Update> &row) {
   using Packs = UpdatePacks<Format, Gradient>;
+  const Update &work = row.work;
   const int64_t padded = (work.count + kSlotBlockElements - 1) / kSlotBlockElements * kSlotBlockElements;
   const uint32_t seed = roundingSeed(work.settings->step);
-  forEachPack<Packs::kLength>(padded, false, [&](auto, int64_t first, int) {
+  forEachPack<Packs::kLength>(padded, row.blocks, false, [&](auto, int64_t first, int) {
     Packs packs{};
     updater.forEachSlot([&](int slot) { decodePack(updater.slots[slot], first, packs.slots[slot]); });
-    if (const int64_t left = work.count - first; aligned && left >= Packs::kLength)
+    if (const int64_t left = work.count - first; row.aligned && left >= Packs::kLength)
       packs.template update<true, true>(updater, first, Packs::kLength);
     else if (left > 0)
       packs.template update<false, true>(updater, first,
@@ -220,58 +247,67 @@ MEMOPT_INLINE void updateEncoded(const Updater<Rule, Format, Gradient> &updater,
 }
 
 template <class Rule, class Format, class Gradient, bool Encoded>
-MEMOPT_INLINE void updateWith(const Update &work, bool aligned) {
+MEMOPT_INLINE void updateWith(const Row<Update> &row) {
   using Packs = UpdatePacks<Format, Gradient>;
   // The scalars are derived once per block, since most GPUs are slow in double precision.
   __shared__ Updater<Rule, Format, Gradient> shared;
   if (threadIdx.x == 0)
-    shared = shared.of(work);
+    shared = shared.of(row.work);
   __syncthreads();
   Updater<Rule, Format, Gradient> updater = shared;
   if constexpr (Encoded)
-    updateEncoded(updater, work, aligned);
+    updateEncoded(updater, row);
   else
-    forEachPack<Packs::kLength>(work.count, aligned, [&](auto whole, int64_t first, int length) {
-      Packs{}.template update<decltype(whole)::value, false>(updater, first, length);
-    });
+    forEachPack<Packs::kLength>(
+        row.work.count, row.blocks, row.aligned, [&](auto whole, int64_t first, int length) {
+          Packs{}.template update<decltype(whole)::value, false>(updater, first, length);
+        });
 }
 
 template <class Format, class Gradient, bool Encoded>
-__global__ void __launch_bounds__(kUpdateThreads) updateKernel(Update work, bool aligned) {
-  if (!work.stats || !work.stats->skip)
+__global__ void __launch_bounds__(kUpdateThreads) updateKernel(const __grid_constant__ Rows<Update> all) {
+  const Row<Update> &row = all.rows[blockIdx.y];
+  const Update &work = row.work;
+  if (blockIdx.x < row.blocks && (!work.stats || !work.stats->skip))
     AllRules::with(work.settings->kind,
-                   [&](auto rule) { updateWith<decltype(rule), Format, Gradient, Encoded>(work, aligned); });
+                   [&](auto rule) { updateWith<decltype(rule), Format, Gradient, Encoded>(row); });
 }
 
 /// One pack per thread until the GPU is full, then a few, to spread the cost of the coefficients.
-int64_t updateBlocks(int64_t count, int packLength) {
+unsigned updateBlocks(int64_t count, int packLength) {
   constexpr int64_t kPlenty = 2048, kPacksPerThread = 4;
   const int64_t blocks = (count - 1) / (int64_t{kUpdateThreads} * packLength) + 1;
   return blocks <= kPlenty ? blocks : std::max(kPlenty, (blocks - 1) / kPacksPerThread + 1);
 }
 
-template <class Format, class Target> void launchCollect(const Collect &work, void *stream) {
+template <class Format, class Target> void launchCollect(const Collect *works, size_t count, void *stream) {
   using Source = typename Format::Weight;
   constexpr int kLength = kPackLength<Target>;
-  const bool aligned = Pack<Source, kLength>::fits(work.source) && Pack<Target, kLength>::fits(work.target);
-  queueKernel("collect", collectKernel<Source, Target, typename Format::Scalar, kLength>,
-              partialCount(work.count), kCollectThreads, stream, work, aligned);
+  const auto rowOf = [](const Collect &work) {
+    const bool aligned = Pack<Source, kLength>::fits(work.source) && Pack<Target, kLength>::fits(work.target);
+    return Row<Collect>{work, static_cast<unsigned>(partialCount(work.count)), aligned};
+  };
+  queueRows("collect", collectKernel<Source, Target, typename Format::Scalar, kLength>, works, count,
+            kCollectThreads, stream, rowOf);
 }
 
-template <class Format, class Gradient> void launchUpdate(const Update &work, void *stream) {
+template <class Format, class Gradient> void launchUpdate(const Update *works, size_t count, void *stream) {
   using Packs = UpdatePacks<Format, Gradient>;
   constexpr bool kCanEncode = std::is_same_v<typename Format::Scalar, float>;
-  queueKernel("update",
-              work.encodesSlots ? updateKernel<Format, Gradient, kCanEncode>
+  const auto rowOf = [](const Update &work) {
+    return Row<Update>{work, updateBlocks(work.count, Packs::kLength), Packs::fit(work)};
+  };
+  queueRows("update",
+            works->encodesSlots ? updateKernel<Format, Gradient, kCanEncode>
                                 : updateKernel<Format, Gradient, false>,
-              updateBlocks(work.count, Packs::kLength), kUpdateThreads, stream, work, Packs::fit(work));
+            works, count, kUpdateThreads, stream, rowOf);
 }
 
 } // namespace
 
-void launch(const Collect &work, void *stream) {
-  withLayout(work.format, work.accumulate, [&](auto layout, auto target) {
-    launchCollect<decltype(layout), decltype(target)>(work, stream);
+void launch(const Collect *works, size_t count, void *stream) {
+  withLayout(works->format, works->accumulate, [&](auto layout, auto target) {
+    launchCollect<decltype(layout), decltype(target)>(works, count, stream);
   });
 }
 
@@ -279,9 +315,9 @@ void launch(const Finish &work, void *stream) {
   queueKernel("finish", finishKernel, 1, kFinishThreads, stream, work);
 }
 
-void launch(const Update &work, void *stream) {
-  withLayout(work.format, work.wideGradient, [&](auto layout, auto gradient) {
-    launchUpdate<decltype(layout), decltype(gradient)>(work, stream);
+void launch(const Update *works, size_t count, void *stream) {
+  withLayout(works->format, works->wideGradient, [&](auto layout, auto gradient) {
+    launchUpdate<decltype(layout), decltype(gradient)>(works, count, stream);
   });
 }
 

@@ -7,6 +7,7 @@
 
 #include "support/OptimizerData.h"
 
+#include <cstddef>
 #include <cstdint>
 
 namespace memopt::optimizer {
@@ -49,10 +50,22 @@ void runOnHost(const Collect &work);
 void runOnHost(const Finish &work);
 void runOnHost(const Update &work);
 
-/// Each queues one kernel on `stream`, a `cudaStream_t`. They exist only in a build with CUDA.
-void launch(const Collect &work, void *stream);
+/// How many collects, or how many updates, one kernel can make.
+inline constexpr size_t kMostInKernel = 16;
+
+/// Whether one kernel can make both, provided that neither writes what the other uses.
+inline bool canShareKernel(const Collect &a, const Collect &b) {
+  return a.format == b.format && a.accumulate == b.accumulate;
+}
+inline bool canShareKernel(const Update &a, const Update &b) {
+  return a.format == b.format && a.wideGradient == b.wideGradient && a.encodesSlots == b.encodesSlots;
+}
+
+/// Each queues one kernel on `stream`, a `cudaStream_t`. They exist only in a build with CUDA. `works` must
+/// be able to share a kernel, and then give the same bits as they would one by one.
+void launch(const Collect *works, size_t count, void *stream);
 void launch(const Finish &work, void *stream);
-void launch(const Update &work, void *stream);
+void launch(const Update *works, size_t count, void *stream);
 
 /// Converts fp32 values to a SplitBF16 or MasterF16 weight and master, on the host. Either may be null.
 void narrow(WeightFormat format, int64_t count, const float *values, void *weight, void *master);

@@ -12,11 +12,11 @@ namespace memopt {
 
 /// Takes the status from the launch itself: the thread's last error may be someone else's.
 template <class... Arguments>
-void queueKernel(const char *name, void (*kernel)(Arguments...), int64_t blocks, int threads, void *stream,
+void queueKernel(const char *name, void (*kernel)(Arguments...), dim3 blocks, int threads, void *stream,
                  Arguments... arguments) {
   void *addresses[] = {&arguments...};
-  const cudaError_t status = cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(threads),
-                                              addresses, 0, static_cast<cudaStream_t>(stream));
+  const cudaError_t status =
+      cudaLaunchKernel(kernel, blocks, dim3(threads), addresses, 0, static_cast<cudaStream_t>(stream));
   if (status == cudaSuccess)
     return;
   cudaGetLastError(); // The exception reports it; the next caller of CUDA should not find it again.

@@ -12,6 +12,7 @@
 #include <ATen/cuda/CUDAGraph.h>
 #include <ATen/cuda/Sleep.h>
 #include <c10/cuda/CUDAGuard.h>
+#include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/ScopeExit.h>
 
 namespace memopt::runtime {
@@ -64,6 +65,11 @@ struct SyncListener final : c10::WarningHandler {
   void process(const c10::Warning &warning) override { heard |= reportsWait(warning); }
   bool heard = false;
 };
+
+template <class Work> auto allAs(llvm::ArrayRef<OptimizerWork> works) {
+  return llvm::to_vector<optimizer::kMostInKernel>(
+      llvm::map_range(works, [](const OptimizerWork &work) { return std::get<Work>(work); }));
+}
 
 c10::DeviceIndex currentGpu() {
   at::globalContext().lazyInitDevice(c10::kCUDA);
@@ -186,9 +192,14 @@ public:
     calls();
   }
 
-  void launch(const OptimizerWork &work) override {
+  void launchTogether(llvm::ArrayRef<OptimizerWork> works) override {
     const c10::cuda::CUDAGuard onDevice(index);
-    std::visit([this](const auto &kernel) { optimizer::launch(kernel, stream(Lane::Compute)); }, work);
+    if (const auto *finish = std::get_if<optimizer::Finish>(&works.front()))
+      optimizer::launch(*finish, stream(Lane::Compute));
+    else if (std::holds_alternative<optimizer::Collect>(works.front()))
+      optimizer::launch(allAs<optimizer::Collect>(works).data(), works.size(), stream(Lane::Compute));
+    else
+      optimizer::launch(allAs<optimizer::Update>(works).data(), works.size(), stream(Lane::Compute));
   }
 
   std::unique_ptr<Event> record(Lane lane, bool timed) override {

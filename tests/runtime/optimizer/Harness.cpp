@@ -42,18 +42,22 @@ template <class T> void relocate(T *&pointer, const Memory &memory, void *device
 
 /// Captures the launch in a graph before the device has any data, which shows that it neither synchronizes
 /// nor reads a scalar on the host.
-template <class Work> void runOnGpu(Work work, Memory &memory) {
+template <class Work> void runOnGpu(std::vector<Work> works, Memory &memory) {
   void *device = nullptr;
   cudaStream_t stream = nullptr;
   cudaGraph_t graph = nullptr;
   cudaGraphExec_t executable = nullptr;
   size_t nodes = 0;
   ASSERT_EQ(cudaMalloc(&device, memory.size()), cudaSuccess);
-  visitPointers(work, [&](auto *&...pointers) { (relocate(pointers, memory, device), ...); });
+  for (Work &work : works)
+    visitPointers(work, [&](auto *&...pointers) { (relocate(pointers, memory, device), ...); });
 
   ASSERT_EQ(cudaStreamCreate(&stream), cudaSuccess);
   ASSERT_EQ(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), cudaSuccess);
-  launch(work, stream);
+  if constexpr (std::is_same_v<Work, Finish>)
+    launch(works.front(), stream);
+  else
+    launch(works.data(), works.size(), stream);
   ASSERT_EQ(cudaStreamEndCapture(stream, &graph), cudaSuccess);
   ASSERT_EQ(cudaGraphGetNodes(graph, nullptr, &nodes), cudaSuccess);
   EXPECT_EQ(nodes, 1U);
@@ -70,16 +74,17 @@ template <class Work> void runOnGpu(Work work, Memory &memory) {
 }
 #else
 bool hasGpu() { return false; }
-template <class Work> void runOnGpu(const Work &, Memory &) { FAIL() << "built without CUDA"; }
+template <class Work> void runOnGpu(const std::vector<Work> &, Memory &) { FAIL() << "built without CUDA"; }
 #endif
 
-template <class Work> void runOn(Backend backend, const Work &work, Memory &memory) {
+template <class Work> void runOn(Backend backend, const std::vector<Work> &works, Memory &memory) {
   if (!backend.isa)
-    runOnGpu(work, memory);
+    runOnGpu(works, memory);
   else if constexpr (std::is_same_v<Work, Finish>)
-    runOnHost(work);
+    runOnHost(works.front());
   else
-    runOnHost(work, *backend.isa);
+    for (const Work &work : works)
+      runOnHost(work, *backend.isa);
   EXPECT_TRUE(memory.guardsAreIntact());
 }
 
@@ -131,8 +136,8 @@ void KernelTest::SetUp() {
     GTEST_SKIP() << "this processor lacks " << nameOf(*isa);
 }
 
-void KernelTest::run(const Collect &work, Memory &memory) { runOn(GetParam(), work, memory); }
-void KernelTest::run(const Finish &work, Memory &memory) { runOn(GetParam(), work, memory); }
-void KernelTest::run(const Update &work, Memory &memory) { runOn(GetParam(), work, memory); }
+void KernelTest::run(const std::vector<Collect> &works, Memory &memory) { runOn(GetParam(), works, memory); }
+void KernelTest::run(const Finish &work, Memory &memory) { runOn(GetParam(), std::vector{work}, memory); }
+void KernelTest::run(const std::vector<Update> &works, Memory &memory) { runOn(GetParam(), works, memory); }
 
 } // namespace memopt::optimizer::test

@@ -64,9 +64,12 @@ void PrintTo(const Backend &backend, std::ostream *stream);
 class KernelTest : public testing::TestWithParam<Backend> {
 protected:
   void SetUp() override;
-  static void run(const Collect &work, Memory &memory);
+  static void run(const Collect &work, Memory &memory) { run(std::vector{work}, memory); }
   static void run(const Finish &work, Memory &memory);
-  static void run(const Update &work, Memory &memory);
+  static void run(const Update &work, Memory &memory) { run(std::vector{work}, memory); }
+  /// On a GPU these are one kernel.
+  static void run(const std::vector<Collect> &works, Memory &memory);
+  static void run(const std::vector<Update> &works, Memory &memory);
 };
 
 inline auto allBackends() {

@@ -1,0 +1,1 @@
+memopt_test(executor_tests memopt_runtime)
