@@ -39,3 +39,7 @@ class BudgetError(Error):
     def __init__(self, message: str, minimum_bytes: int = 0) -> None:
         super().__init__(message)
         self.minimum_bytes = minimum_bytes
+
+
+class RestartError(Exception):
+    """A call of the module was prepared for another state, and has to start again. No caller sees this."""

@@ -6,11 +6,13 @@ changes to single ones wait here until the runtime is next used, by when they mo
 
 import collections
 import math
+from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from memopt import _C
+from memopt._signals import held
 
 if TYPE_CHECKING:
     from memopt._store import Store
@@ -21,6 +23,10 @@ def gradient_place(key: str) -> tuple[str, str]:
     return key, "grad"
 
 
+def is_gradient_place(place: Hashable) -> bool:
+    return isinstance(place, tuple) and place == gradient_place(place[0])
+
+
 class Gradients:
     def __init__(self, store: "Store") -> None:
         self._store = store
@@ -29,7 +35,11 @@ class Gradients:
         self._zeroed: set[str] = set()
         self._factors: dict[str, float] = {}
         self._scaled_outside: bool | None = False  # None once the runtime knows.
-        self.generations: collections.Counter[str] = collections.Counter()  # How often each has been cleared.
+        self._clearings: collections.Counter[str | None] = collections.Counter()  # Of each, or of all at once.
+
+    def generation(self, key: str) -> int:
+        """Differs once the parameter's gradient has been cleared."""
+        return self._clearings[key] + self._clearings[None]
 
     @property
     def names(self) -> set[str]:
@@ -65,17 +75,25 @@ class Gradients:
             self._cleared.add(key)
             self._zeroed.discard(key)
             self._factors.pop(key, None)
-            self.generations[key] += 1
+            self._clearings[key] += 1
 
     def zero(self, key: str) -> None:
         with self._store.mirrors.following(gradient_place(key)):
             self._zeroed.add(key)
             self._factors.pop(key, None)
 
+    @held
     def clear_all(self, *, set_to_none: bool) -> None:
-        for key in list(self.names):
-            (self.clear if set_to_none else self.zero)(key)
-        if set_to_none:  # Backward may have reached no parameter.
+        if not set_to_none:
+            for key in list(self.names):
+                self.zero(key)
+            return
+        with self._store.turn:
+            self._store.refuse_inside_pass()
+            for place in filter(is_gradient_place, self._store.mirrors.places):
+                self._store.mirrors.release(place)
+            self._cleared, self._zeroed, self._factors = set(), set(), {}
+            self._clearings[None] += 1
             self._store.model.zero_grad(True)
 
     def scale(self, key: str, factor: float) -> None:

@@ -33,6 +33,10 @@ class Mirrors:
         self._originals: dict[Hashable, Original] = {}
         self._is_busy = False  # The reads and writes are its own.
 
+    @property
+    def places(self) -> list[Hashable]:
+        return list(self._values)
+
     def get(self, place: Hashable, original: Original) -> Tensor:
         """It stays the same one until the model is next used, and after that while its memory is in use."""
         if place not in self._values:

@@ -7,14 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from memopt._errors import Error
+from memopt._errors import Error, RestartError
 from memopt._moments import stored_parameters
 from memopt._store import Store
 from memopt._stored import StoredParameter
-
-
-class UnfrozenInForwardError(Exception):
-    """The call has to start again, with these parameters among the trained ones."""
 
 
 class TrainedParameters:
@@ -55,11 +51,11 @@ class TrainedParameters:
                 self._chosen = keys
 
     def notice_unfrozen(self, keys: set[str]) -> None:
-        """Forward has set `requires_grad` on these."""
+        """Forward has set `requires_grad` on these, so the call starts again with them among the trained."""
         are_new = not keys <= self._unfrozen_in_forward
         self._unfrozen_in_forward |= keys
         if are_new and self._chosen is not None:  # Before the first choice, it is the example that runs.
-            raise UnfrozenInForwardError
+            raise RestartError
 
     def watch(self, result: Any) -> None:
         """Backward gives gradients to the parameters that the latest call has chosen."""

@@ -70,15 +70,19 @@ class Store:
         """The runtime takes one thread at a time. A forked child must not wait for its parent's threads."""
         return self._turns.setdefault(os.getpid(), threading.RLock())
 
+    def refuse_inside_pass(self) -> None:
+        """For the thread whose turn it is."""
+        if self._running_in == os.getpid():
+            raise Error(
+                "the optimized module cannot be used from inside its own forward or backward pass\n"
+                "hint: in a hook or a signal handler, set a flag and act on it after the call"
+            )
+
     @contextlib.contextmanager
     def running(self, *, only_reads: bool = False) -> Iterator[_C.Model]:
         """The model itself, for this thread alone. Python code that it calls back cannot get it again."""
         with self.turn:
-            if self._running_in == os.getpid():
-                raise Error(
-                    "the optimized module cannot be used from inside its own forward or backward pass\n"
-                    "hint: in a hook or a signal handler, set a flag and act on it after the call"
-                )
+            self.refuse_inside_pass()
             with contextlib.nullcontext() if only_reads else self.mirrors.following():
                 self._running_in = os.getpid()
                 try:

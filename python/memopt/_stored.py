@@ -209,7 +209,7 @@ class StoredParameter(StoredTensor, nn.Parameter):
         gradients = self.store.gradients
         if self.key not in gradients.names:
             return None
-        generation = gradients.generations[self.key]
+        generation = gradients.generation(self.key)
         if (known := vars(self).get("_gradient")) is None or known.generation != generation:
             known = vars(self)["_gradient"] = StoredGradient.shaped(
                 self,
@@ -282,7 +282,7 @@ class StoredGradient(StoredTensor):
         return StoredGradient.shaped(model, device or self.device, **(vars(self) | {"views": views}))
 
     def require_current(self) -> None:
-        if self.is_in_store and self.generation != self.store.gradients.generations[self.key]:
+        if self.is_in_store and self.generation != self.store.gradients.generation(self.key):
             raise Error(f"this gradient of {self.key} has been cleared\nhint: keep a clone() of it")
 
     def read_master(self) -> None:

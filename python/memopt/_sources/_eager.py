@@ -19,9 +19,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from memopt import _C
 from memopt._composite import is_wrapper, rewrapped
 from memopt._deferred import DeferredTensor, compute_deferred
-from memopt._errors import Error
+from memopt._errors import Error, RestartError
 from memopt._options import Arguments
-from memopt._parameters import UnfrozenInForwardError
 from memopt._signals import held, interruptibly
 from memopt._sources import _bitsandbytes
 from memopt._sources._attributes import ChangedAttributes
@@ -173,7 +172,7 @@ class EagerSource(Source):
         if any(isinstance(each, Tensor) and _C.lacks_memory(each) for each in args):
             raise Error("the model calls a part of itself on another thread\nhint: call it directly")
         while True:
-            with contextlib.suppress(UnfrozenInForwardError):
+            with contextlib.suppress(RestartError):
                 return self._call_in_turn(module, name, method, (args, kwargs))
 
     @held
@@ -231,7 +230,7 @@ class EagerSource(Source):
                 raise
             raise raised from raised.__cause__
         finally:
-            self._raised = None
+            raised = self._raised = None  # Its traceback leads here.
 
     def _refuse_parameter_without_values(self, cause: BaseException) -> None:
         """Libraries add an adapter on the meta device, and then fail to fill it."""

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from memopt import _C
 from memopt._composite import is_wrapper, rewrapped
 from memopt._deferred import DeferredResults, worth_deferring
+from memopt._errors import RestartError
 from memopt._integrations import claim_caches
 from memopt._options import Arguments, Settings
 from memopt._saved_inputs import SavedInputs, Strides, bytes_to_save, dense_strides
@@ -26,7 +27,7 @@ from memopt._sources._eager import EagerSource, Link
 from memopt._sources._generators import GeneratorStates
 from memopt._sources._late_hooks import forward_late_hooks
 from memopt._sources._patches import finding_kept_tensors, hiding_hook_closures
-from memopt._sources._snapshot import Snapshot, substitute
+from memopt._sources._snapshot import Snapshot, same, substitute
 from memopt._stored import StoredTensor
 
 
@@ -51,7 +52,8 @@ class Run:
 
 class RecordedCall(Call):
     run: Run | None = None
-    requires_grad: dict[int, bool]  # By the ids of the leaves.
+    requires_grad: dict[int, bool] | None = None  # By the ids of the leaves.
+    has_unchecked_state = False
     has_returned = False
     before_backward: Snapshot | None = None
     has_gradients: bool
@@ -66,6 +68,7 @@ class RecordedSource(EagerSource):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._state: Snapshot | None = None
+        self._may_check_late = not settings.is_sharded
         self._read: set[Hashable] = set()  # The kinds of large results that the caller has needed.
 
     def _snapshot(self) -> Snapshot:
@@ -74,14 +77,28 @@ class RecordedSource(EagerSource):
         return self._state
 
     def _prepare(self, target: Target, arguments: Arguments) -> RecordedCall:
-        call = RecordedCall(target, self._snapshot(), arguments, self.store.device)
-        call.has_gradients = torch.is_grad_enabled()
-        call.requires_grad = {leaf: stored.requires_grad for leaf, stored in self._stored.items()}
+        """The device may be idle, so all that can waits for `_run`, when it has started on a guessed plan."""
+        last = self._state if self._may_check_late and self._state and not self._state.tensors else None
+        call = RecordedCall(target, last or self._snapshot(), arguments, self.store.device)
+        call.has_gradients, call.has_unchecked_state = torch.is_grad_enabled(), last is not None
         return call
+
+    def _check_state(self, call: RecordedCall) -> None:
+        """Until now, the call has only depended on the state's tensors and generators."""
+        state = self._snapshot()
+        if state.tensors or not same(state.generators, call.state.generators):
+            self._may_check_late = False
+            raise RestartError
+        call.start_from(state)
+        call.has_unchecked_state = False
 
     def _run(self, call: RecordedCall, tensors: list[Tensor]) -> tuple[list[Tensor], None]:
         is_trial = not self._has_planned or call.run is not None
         self._undo(call)
+        if call.has_unchecked_state:
+            self._check_state(call)
+        if call.requires_grad is None:
+            call.requires_grad = {leaf: stored.requires_grad for leaf, stored in self._stored.items()}
         for leaf in self._weights:
             if leaf.requires_grad and not call.requires_grad[id(leaf)]:
                 leaf.requires_grad_(False)
@@ -158,6 +175,7 @@ class RecordedSource(EagerSource):
         for key in unfrozen - self.store.trainable:  # In the example's run, which trains nothing.
             self._leaves[key].requires_grad_(False)
         if not call.state.is_current():
+            self._state = None
             self._take_back_new_state(back)
             run.changed = call.state.places(call.state.changes(call.state.contents))
 
