@@ -158,7 +158,7 @@ std::optional<Plan> withEarlierPrefetches(const Problem &measured, Drafter &draf
   const Seconds before = timeOf(measured, packed.draft.sequence, packed.draft.stays, room);
   Strategy strategy = packed.strategy;
   for (int packings = 0; packings < kPackingsForAdvancing; ++packings) {
-    Draft draft = drafter.draft(strategy);
+    Draft draft = packings == 0 ? packed.draft : drafter.draft(strategy);
     advancePrefetches(faster, draft.sequence, draft.stays,
                       scaled(room, 1 - kRoomLeftByAdvancing) - strategy.margin);
     if (!fitsHost(measured, draft) ||
@@ -179,7 +179,7 @@ Bytes residentBudget(const Problem &problem) {
   return draft.placement.residents.end + packQuickly(blocksOf(draft)).height;
 }
 
-llvm::Expected<Plan> solve(const Problem &measured) {
+llvm::Expected<Plan> solve(const Problem &measured, PlanTimer timeOfPlan) {
   const Problem problem = withRatesScaled(measured, kDependableShare);
   Drafter drafter(problem);
   const bool isFree = !problem.resharded && !problem.offloadedWeights && !problem.offloadedState;
@@ -189,10 +189,10 @@ llvm::Expected<Plan> solve(const Problem &measured) {
   llvm::Expected<Packed> packed = searchAndPack(problem, drafter);
   if (!packed)
     return packed.takeError();
-  if (std::optional<Plan> plan =
-          problem.overlap ? withEarlierPrefetches(measured, drafter, *packed) : std::nullopt)
-    return std::move(*plan);
-  return finish(std::move(packed->draft), packed->packing);
+  std::optional<Plan> earlier =
+      problem.overlap ? withEarlierPrefetches(measured, drafter, *packed) : std::nullopt;
+  Plan plan = finish(std::move(packed->draft), packed->packing);
+  return earlier && timeOfPlan(*earlier) < timeOfPlan(plan) ? std::move(*earlier) : std::move(plan);
 }
 
 } // namespace memopt::solver

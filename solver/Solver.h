@@ -4,6 +4,7 @@
 
 #include "solver/Plan.h"
 
+#include <llvm/ADT/STLFunctionalExtras.h>
 #include <llvm/Support/Error.h>
 
 namespace memopt::solver {
@@ -40,7 +41,11 @@ struct OverHostBudget final : llvm::ErrorInfo<OverHostBudget> {
   Bytes resident; ///< Its residents that are not from the disk. Any that are take their places first.
 };
 
-/// Deterministic. The budget must hold the problem's largest call.
-llvm::Expected<Plan> solve(const Problem &problem);
+/// How long a finished plan takes, with the waits that its offsets cause.
+using PlanTimer = llvm::function_ref<Seconds(const Plan &)>;
+
+/// Deterministic. The budget must hold the problem's largest call. `timeOfPlan` decides between two
+/// finalists.
+llvm::Expected<Plan> solve(const Problem &problem, PlanTimer timeOfPlan);
 
 } // namespace memopt::solver

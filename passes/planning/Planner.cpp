@@ -78,11 +78,16 @@ llvm::Expected<Graph> plan(const Graph &logical, const PlanRequest &request) {
   problem.checkInterrupt = request.checkInterrupt;
   if (llvm::Error error = checkMinimum(logical, problem, request.budget))
     return error;
-  llvm::Expected<solver::Plan> solved = solver::solve(problem);
+  const auto graphOf = [&](const solver::Plan &solved) {
+    Graph planned = applyPlan(logical, request, solved);
+    insertWaits(planned);
+    return planned;
+  };
+  llvm::Expected<solver::Plan> solved = solver::solve(
+      problem, [&](const solver::Plan &finalist) { return summarize(graphOf(finalist), request).time; });
   if (!solved)
     return solved.takeError();
-  Graph planned = applyPlan(logical, request, *solved);
-  insertWaits(planned);
+  Graph planned = graphOf(*solved);
   if (llvm::Error error = verify(planned, Stage::Planned))
     return error;
   return planned;

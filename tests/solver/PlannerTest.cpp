@@ -1,3 +1,6 @@
+#include "passes/planning/PlanTranslation.h"
+#include "passes/planning/Scheduling.h"
+#include "solver/Solver.h"
 #include "tests/solver/Planning.h"
 #include "tests/solver/graphs/Builder.h"
 
@@ -46,7 +49,7 @@ struct OneEviction {
 };
 
 /// The copies take 96 ms, as the layers do. A link at 85% of its rate would begin the head's 11 ms later.
-TEST(Planner, PrefetchesRunAheadOnALinkThatKeepsItsMeasuredRate) {
+std::pair<Graph, PlanRequest> layersAndLargeHead() {
   Builder builder;
   for (int layer = 0; layer < 64; ++layer)
     builder.call("layer", 1.5ms, {builder.parameter(mib(1), std::nullopt)});
@@ -54,8 +57,23 @@ TEST(Planner, PrefetchesRunAheadOnALinkThatKeepsItsMeasuredRate) {
   PlanRequest request = within(mib(72));
   request.machine.copyLatency = request.machine.kernelLatency = 0ms;
   request.residents.emplace();
+  return {builder.finish({}, mib(1)), request};
+}
 
-  EXPECT_LT(planSummary(builder.finish({}, mib(1)), request).time, 98.5ms);
+TEST(Planner, PrefetchesRunAheadOnALinkThatKeepsItsMeasuredRate) {
+  const auto [graph, request] = layersAndLargeHead();
+  EXPECT_LT(planSummary(graph, request).time, 98.5ms);
+}
+
+TEST(Planner, EarlierPrefetchesLoseIfTheirFinishedPlanIsNoFaster) {
+  const auto [graph, request] = layersAndLargeHead();
+
+  const solver::Plan plan = llvm::cantFail(
+      solver::solve(passes::makeProblem(graph, request), [](const solver::Plan &) { return Seconds(1); }));
+
+  Graph planned = passes::applyPlan(graph, request, plan);
+  passes::insertWaits(planned);
+  EXPECT_GT(passes::summarize(planned, request).time, 98.5ms);
 }
 
 TEST(Planner, PricesTheSmallerCopyOfACompressedChunkAndItsExpansion) {
