@@ -10,8 +10,8 @@
 namespace memopt::compiler {
 
 struct Compiled {
-  frontend::Captured
-      captured; ///< Its graph is the chunked logical one. The cache keeps only the first plan's.
+  /// Its graph is the chunked logical one. The cache keeps only the first plan's.
+  frontend::Captured captured;
   ir::Graph planned;
   ConstantHandles constants;
 
@@ -23,8 +23,8 @@ struct Compiled {
   passes::TileCounts tiles;
 
   bool wasStored = false;
-  bool guessesBackward =
-      false; ///< Its backward pass is from a template, and has yet to be compared with a recording.
+  /// Its backward pass is from a template, and has yet to be compared with a recording.
+  bool guessesBackward = false;
   bool isRoomy = false;        ///< The plan is for a larger step, and moves tensors that this one need not.
   bool movedResidents = false; ///< Earlier plans expect other residents, and should not be used again.
   Seconds captureTime{0}, planTime{0};

@@ -60,14 +60,17 @@ int rowsAfterRoundTrip(const Words &words, int64_t bytesLess = 0) {
   return layout.rows;
 }
 
+/// Normal weights save a row where their scale suits the exponents' code.
+bool areUsual(int rows) { return rows == kUsualRows || rows == kUsualRows - 1; }
+
 TEST(Compression, NormalWeightsOfAnyScaleFitTheUsualRows) {
   for (const float deviation : {1e-30F, 0.02F, 0.03F, 1.0F, 1e30F})
-    EXPECT_LE(rowsAfterRoundTrip(normalWeights(40 * kTileElements, deviation)), kUsualRows) << deviation;
+    EXPECT_PRED1(areUsual, rowsAfterRoundTrip(normalWeights(40 * kTileElements, deviation))) << deviation;
 }
 
 TEST(Compression, KeepsARemainderOfAnyLength) {
   for (const int64_t bytesLess : {1, 2, 15, 511, kTileBytes - 1})
-    EXPECT_LE(rowsAfterRoundTrip(normalWeights(3 * kTileElements), bytesLess), kUsualRows);
+    EXPECT_PRED1(areUsual, rowsAfterRoundTrip(normalWeights(3 * kTileElements), bytesLess));
 }
 
 TEST(Compression, KeepsEveryBitPatternInOrder) {
