@@ -2,8 +2,11 @@
 
 #include "solver/Search.h"
 #include "solver/Timing.h"
+#include "support/Ranges.h"
 
 #include <llvm/ADT/STLExtras.h>
+
+#include <functional>
 
 namespace memopt::solver {
 namespace {
@@ -17,6 +20,10 @@ constexpr double kSlowdownForPacking = 0.02;
 /// The host's side is shared, and its rates vary from hour to hour. A plan that hides its copies and host
 /// updates at this share of the measured rates costs little when they hold, and does not stall when they sag.
 constexpr double kDependableShare = 0.85;
+
+/// A plan that keeps the link busy for this share of the step, and recomputes, is searched for once more at
+/// that share of the measured rates.
+constexpr double kBusyLinkShare = 0.9, kHopefulShare = 0.95;
 
 /// Earlier prefetches pack worse. They leave this share of the room free, and must gain that share
 /// of the step.
@@ -172,6 +179,25 @@ std::optional<Plan> withEarlierPrefetches(const Problem &measured, Drafter &draf
   return std::nullopt;
 }
 
+/// Whether a faster link would spare it replays. Long updates on the host would slow the link, and their
+/// rates vary the most.
+bool replaysForWantOfLink(const Problem &problem, const Draft &draft) {
+  const Seconds updates =
+      sumOf(llvm::drop_begin(problem.calls, problem.updateBegin), std::mem_fn(&Call::traffic)) /
+      problem.machine.hostUpdate;
+  return draft.linkTime > draft.time * kBusyLinkShare && updates < draft.time * (1 - kBusyLinkShare) &&
+         llvm::any_of(draft.sequence.steps, std::mem_fn(&Step::replay));
+}
+
+std::optional<Plan> planForFasterLink(const Problem &measured) {
+  const Problem problem = withRatesScaled(measured, kHopefulShare);
+  Drafter drafter(problem);
+  auto packed = llvm::expectedToOptional(searchAndPack(problem, drafter));
+  if (!packed)
+    return std::nullopt;
+  return finish(std::move(packed->draft), packed->packing);
+}
+
 } // namespace
 
 Bytes residentBudget(const Problem &problem) {
@@ -191,8 +217,17 @@ llvm::Expected<Plan> solve(const Problem &measured, PlanTimer timeOfPlan) {
     return packed.takeError();
   std::optional<Plan> earlier =
       problem.overlap ? withEarlierPrefetches(measured, drafter, *packed) : std::nullopt;
+  std::optional<Plan> hopeful = problem.overlap && replaysForWantOfLink(problem, packed->draft)
+                                    ? planForFasterLink(measured)
+                                    : std::nullopt;
   Plan plan = finish(std::move(packed->draft), packed->packing);
-  return earlier && timeOfPlan(*earlier) < timeOfPlan(plan) ? std::move(*earlier) : std::move(plan);
+  if (earlier && timeOfPlan(*earlier, measured.machine) < timeOfPlan(plan, measured.machine))
+    plan = std::move(*earlier);
+  // It must gain more while the rates hold than it loses when they sag.
+  const auto timeAtBoth = [&](const Plan &each) {
+    return timeOfPlan(each, measured.machine) + timeOfPlan(each, problem.machine);
+  };
+  return hopeful && timeAtBoth(*hopeful) < timeAtBoth(plan) ? std::move(*hopeful) : std::move(plan);
 }
 
 } // namespace memopt::solver

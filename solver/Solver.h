@@ -41,11 +41,10 @@ struct OverHostBudget final : llvm::ErrorInfo<OverHostBudget> {
   Bytes resident; ///< Its residents that are not from the disk. Any that are take their places first.
 };
 
-/// How long a finished plan takes, with the waits that its offsets cause.
-using PlanTimer = llvm::function_ref<Seconds(const Plan &)>;
+/// How long a finished plan takes on a machine, with the waits that its offsets cause.
+using PlanTimer = llvm::function_ref<Seconds(const Plan &, const Machine &)>;
 
-/// Deterministic. The budget must hold the problem's largest call. `timeOfPlan` decides between two
-/// finalists.
+/// Deterministic. The budget must hold the problem's largest call. `timeOfPlan` decides between finalists.
 llvm::Expected<Plan> solve(const Problem &problem, PlanTimer timeOfPlan);
 
 } // namespace memopt::solver

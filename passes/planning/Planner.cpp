@@ -83,8 +83,12 @@ llvm::Expected<Graph> plan(const Graph &logical, const PlanRequest &request) {
     insertWaits(planned);
     return planned;
   };
-  llvm::Expected<solver::Plan> solved = solver::solve(
-      problem, [&](const solver::Plan &finalist) { return summarize(graphOf(finalist), request).time; });
+  const auto timeOf = [&](const solver::Plan &finalist, const Machine &machine) {
+    PlanRequest onMachine = request;
+    onMachine.machine = machine;
+    return summarize(graphOf(finalist), onMachine).time;
+  };
+  llvm::Expected<solver::Plan> solved = solver::solve(problem, timeOf);
   if (!solved)
     return solved.takeError();
   Graph planned = graphOf(*solved);

@@ -65,15 +65,41 @@ TEST(Planner, PrefetchesRunAheadOnALinkThatKeepsItsMeasuredRate) {
   EXPECT_LT(planSummary(graph, request).time, 98.5ms);
 }
 
-TEST(Planner, EarlierPrefetchesLoseIfTheirFinishedPlanIsNoFaster) {
-  const auto [graph, request] = layersAndLargeHead();
-
-  const solver::Plan plan = llvm::cantFail(
-      solver::solve(passes::makeProblem(graph, request), [](const solver::Plan &) { return Seconds(1); }));
-
+/// What the solver gives if no other finalist is faster than the plan for a link at 85% of its rate.
+passes::Summary cautiousPlan(const Graph &graph, const PlanRequest &request) {
+  const solver::Plan plan = llvm::cantFail(solver::solve(
+      passes::makeProblem(graph, request), [](const solver::Plan &, const Machine &) { return Seconds(1); }));
   Graph planned = passes::applyPlan(graph, request, plan);
   passes::insertWaits(planned);
-  EXPECT_GT(passes::summarize(planned, request).time, 98.5ms);
+  return passes::summarize(planned, request);
+}
+
+TEST(Planner, EarlierPrefetchesLoseIfTheirFinishedPlanIsNoFaster) {
+  const auto [graph, request] = layersAndLargeHead();
+  EXPECT_GT(cautiousPlan(graph, request).time, 98.5ms);
+}
+
+/// Frozen layers whose weights keep the link busy. Each activation that is kept pushes weights out.
+TEST(Planner, ReplaysLessWhereThatGainsMoreThanASaggingLinkWouldLose) {
+  Builder builder;
+  std::vector<BufferId> weights, wide, narrow{builder.buffer(mib(1), Role::Input)};
+  for (int layer = 0; layer < 48; ++layer) {
+    weights.push_back(builder.parameter(mib(8), std::nullopt));
+    wide.push_back(builder.make("up", 3ms, mib(4), {narrow.back(), weights.back()}));
+    narrow.push_back(builder.make("down", 4ms, mib(1), {wide.back(), weights.back()}));
+  }
+  builder.call("output", {}, {narrow.back(), {builder.buffer({4}, Role::Output), Access::Define}});
+  builder.beginBackward();
+  BufferId gradient = narrow.back();
+  for (size_t layer = weights.size(); layer-- > 0;)
+    gradient = builder.make("backward", 8ms, mib(1), {gradient, weights[layer], wide[layer]});
+  const Graph graph = builder.finish();
+  const PlanRequest request = within(mib(240));
+
+  const passes::Summary chosen = planSummary(graph, request), cautious = cautiousPlan(graph, request);
+
+  EXPECT_LT(chosen.recomputeTime, cautious.recomputeTime);
+  EXPECT_LT(chosen.time, cautious.time * 0.99);
 }
 
 TEST(Planner, PricesTheSmallerCopyOfACompressedChunkAndItsExpansion) {
