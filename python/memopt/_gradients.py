@@ -94,7 +94,11 @@ class Gradients:
                 self._store.mirrors.release(place)
             self._cleared, self._zeroed, self._factors = set(), set(), {}
             self._clearings[None] += 1
-            self._store.model.zero_grad(True)
+            if self._scaled_outside:
+                self._store.model.stop_loss_scaling()  # It clears them too.
+                self._scaled_outside = None
+            else:
+                self._store.model.zero_grad(True)
 
     def scale(self, key: str, factor: float) -> None:
         with self._store.mirrors.following(gradient_place(key)):

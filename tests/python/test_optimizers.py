@@ -180,14 +180,16 @@ def test_a_grad_scaler_unscales_and_skips(name, device):
     assert_close(*map(run, both(device)))
 
 
-def test_under_fp16_a_grad_scaler_takes_over_the_scaling(device):
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("cleared_by", ["optimizer", "model"])
+def test_under_fp16_a_grad_scaler_takes_over_the_scaling(cleared_by, set_to_none, device):
     model, eager = both(device, amp="fp16")
     optimizer, scaler = FUSED["Adam"](model.parameters()), torch.amp.GradScaler(torch.device(device).type)
     for (x,) in batches(1) + batches():
         scaler.scale(mean_square(model(x))).backward()
         scaler.step(optimizer)
         scaler.update()
-        optimizer.zero_grad()
+        (model if cleared_by == "model" else optimizer).zero_grad(set_to_none)
     assert scaler.get_scale() == 2**15
     train(eager, batches(), device, optimizer=FUSED["Adam"](eager.parameters()))
     assert_close(model.state_dict(), eager.state_dict(), tolerance=5e-3)

@@ -7,8 +7,8 @@ namespace {
 
 class SharedKernelTest : public testing::Test {
 protected:
-  /// A collect between two places in the arena, which count in units of its size.
-  bool add(int source, int target, optimizer::Collect work = {.count = kCount}) {
+  /// A call between two places in the arena, which count in units of its size.
+  bool add(int source, int target, const OptimizerWork &work = optimizer::Collect{.count = kCount}) {
     ir::Node call;
     call.operands = {ir::flatView(0, ir::Access::Read, ir::DType::U8, kCount),
                      ir::flatView(1, ir::Access::Write, ir::DType::U8, kCount)};
@@ -38,10 +38,18 @@ TEST_F(SharedKernelTest, RefusesACallThatDependsOnAnEarlierOne) {
 
 TEST_F(SharedKernelTest, RefusesACallThatIsLargeOrNeedsAnotherKernel) {
   ASSERT_TRUE(add(0, 0));
-  EXPECT_FALSE(add(1, 1, {.count = kMostElementsToShareKernel + 1}));
-  EXPECT_FALSE(add(1, 1, {.accumulate = true, .count = kCount}));
-  EXPECT_FALSE(add(1, 1, {.format = WeightFormat::SplitBF16, .count = kCount}));
-  EXPECT_FALSE(kernel.tryAdd(optimizer::Update{.count = kCount}, {}, {}));
+  EXPECT_FALSE(add(1, 1, optimizer::Collect{.count = kMostElementsToShareKernel + 1}));
+  EXPECT_FALSE(add(1, 1, optimizer::Collect{.accumulate = true, .count = kCount}));
+  EXPECT_FALSE(add(1, 1, optimizer::Collect{.format = WeightFormat::SplitBF16, .count = kCount}));
+  EXPECT_FALSE(add(1, 1, optimizer::Update{.count = kCount}));
+}
+
+TEST_F(SharedKernelTest, TakesUpdatesOfOtherWeightsWithTheSameKindOfState) {
+  const optimizer::Update update{.count = kCount};
+  ASSERT_TRUE(add(0, 1, update));
+  EXPECT_FALSE(add(2, 1, update));
+  EXPECT_FALSE(add(2, 3, optimizer::Update{.count = kCount, .encodesSlots = true}));
+  EXPECT_TRUE(add(2, 3, update));
 }
 
 TEST_F(SharedKernelTest, HoldsNoMoreThanAKernelTakes) {

@@ -85,7 +85,8 @@ TEST_P(TogetherTest, UpdatesKeepTheirOwnSettings) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, TogetherTest, allBackends(), testing::PrintToStringParamName());
+// The host has no launches to save.
+INSTANTIATE_TEST_SUITE_P(, TogetherTest, testing::Values(Backend{}), testing::PrintToStringParamName());
 
 } // namespace
 } // namespace memopt::optimizer::test
