@@ -35,7 +35,7 @@ class Gradients:
         self._zeroed: set[str] = set()
         self._factors: dict[str, float] = {}
         self._scaled_outside: bool | None = False  # None once the runtime knows.
-        self._clearings: collections.Counter[str | None] = collections.Counter()  # Of each, or of all at once.
+        self._clearings: collections.Counter[str | None] = collections.Counter()  # None counts for all.
 
     def generation(self, key: str) -> int:
         """Differs once the parameter's gradient has been cleared."""
