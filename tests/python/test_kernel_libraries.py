@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import logging
 import types
 
 import launches
@@ -66,6 +67,8 @@ def train_both(make, data, amp="off", factor=1.0, expect="planned", **options):
 def with_liger(monkeypatch):
     """Makes models. Liger also patches their module in transformers, which is undone."""
     liger = pytest.importorskip("liger_kernel.transformers")
+    # In its first call it logs exceptions. pytest would keep those, and with their frames the activations.
+    monkeypatch.setattr(logging.getLogger("liger_kernel.backends.registry"), "disabled", True)
     if not ON_GPU:  # The interpreter has no libdevice.
         monkeypatch.setattr("liger_kernel.ops.rms_norm.rsqrt", lambda x: launches.tl.rsqrt(x))
     code = transformers.models.llama.modeling_llama
