@@ -293,6 +293,7 @@ Compiled Compiler::solve(Rung rung) {
     return solve(std::move(rung));
   }
   compiled.planTime = Clock::now() - start;
+  pool.pinnedByPlans = std::max(pool.pinnedByPlans, compiled.summary.host);
   compiled.movedResidents = rung.kind.ownResidents || addsResidents;
   if (compiled.movedResidents)
     ladder.dropPlans();
@@ -486,6 +487,7 @@ passes::PlanRequest Compiler::requestFor(const Compiled &compiled, const StepKin
                               }};
   request.hostBudget = hostBudgetFor(compiled.captured.graph, compiled.footprint.resident);
   request.stagesState = true;
+  request.pinnedBefore = pool.pinnedByPlans;
   request.savings = store.expectedSavings();
   request.carryOffsets = carryOffsets;
   return request;

@@ -4,6 +4,7 @@
 #include "ir/verify/Verifier.h"
 #include "runtime/optimizer/UpdateRule.h"
 #include "support/Failure.h"
+#include "support/PageTables.h"
 
 #include "support/DiskCache.h"
 #include "support/MachineFile.h"
@@ -39,7 +40,7 @@ using Json = nlohmann::json;
 constexpr int kFormatVersion = 1, kVersionWithEncodings = 2;
 
 /// Raise it when the solver finds better plans, so that those on disk are searched for again.
-constexpr int kSolverVersion = 2;
+constexpr int kSolverVersion = 3;
 
 std::string checksum(llvm::StringRef text) { return llvm::utohexstr(llvm::xxHash64(text)); }
 
@@ -116,6 +117,7 @@ std::string keyOfSearch(const ir::Graph &logical, const passes::PlanRequest &req
   Json key{kSolverVersion,
            fingerprint(logical),
            request.budget.count,
+           pageTablesFor(request.pinnedBefore).count,
            toJsonText({request.machine}),
            request.overlap,
            request.recomputation,

@@ -122,14 +122,14 @@ BudgetSweep Compiler::sweep(const Inputs &inputs, const StepKind &kind, int poin
       const Compiled plan = search.fastest(candidatesFor(rung, *rewriter, variants));
       const ir::Graph &logical = plan.captured.graph;
       const passes::Summary &summary = plan.summary;
-      found.points.push_back(
-          {.budget = budget,
-           .device = summary.arena + (isEstimate ? kCudaContext : pool.device().contextMemory()),
-           .host = process + arenaOnHost(summary.arena) + store.hostBytesBeside(logical) + roomForPlans +
-                   summary.host + summary.staging,
-           .fromDisk = summary.fromDisk,
-           .time = summary.time,
-           .bound = passes::lowerBound(logical, plan.request)});
+      found.points.push_back({.budget = budget,
+                              .device = summary.arena + pageTablesFor(summary.host) +
+                                        (isEstimate ? kCudaContext : pool.device().contextMemory()),
+                              .host = process + arenaOnHost(summary.arena) + store.hostBytesBeside(logical) +
+                                      roomForPlans + summary.host + summary.staging,
+                              .fromDisk = summary.fromDisk,
+                              .time = summary.time,
+                              .bound = passes::lowerBound(logical, plan.request)});
     } catch (const runtime::ShortOfHost &lack) {
       found.shortage = lack.what();
       break;

@@ -3,6 +3,7 @@
 #include "solver/Agenda.h"
 #include "solver/Sequencing.h"
 #include "solver/Timing.h"
+#include "support/PageTables.h"
 #include "support/Ranges.h"
 #include "support/SharedSpace.h"
 
@@ -80,7 +81,8 @@ Draft Drafter::arrange(const Strategy &strategy) {
 Draft Drafter::draft(const Strategy &strategy) {
   Draft draft = arrange(strategy);
   const Bytes room = problem.budget - draft.placement.residents.end;
-  draft.shortfall = std::max(largestStep(draft) - room, Bytes{});
+  const Bytes spare = room - largestStep(draft);
+  draft.shortfall = std::max(Bytes{} - spare, Bytes{});
   if (draft.shortfall > Bytes{})
     return draft;
   const Bytes limit = std::max(room - strategy.margin, Bytes{});
@@ -89,6 +91,7 @@ Draft Drafter::draft(const Strategy &strategy) {
                             carrier.choose(draft.placement, draft.sequence, scaled(limit, strategy.carried)));
   draft.time = timeStays(problem, draft.sequence, draft.stays, limit - strategy.copyMargin);
   countCopies(problem, draft);
+  draft.pageTables = std::min(pageTablesFor(std::max(draft.host, problem.pinnedBefore)), spare);
   return draft;
 }
 

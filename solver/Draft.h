@@ -27,6 +27,7 @@ struct Draft {
   std::vector<Stay> stays;
   Bytes shortfall; ///< By how much its largest step exceeds the budget. If that is above 0, it has no time.
   Bytes host, staging; ///< See `Problem::stagesState`.
+  Bytes pageTables;    ///< What `host` takes of the budget, as far as its largest step leaves room.
   Seconds time{0};
   Seconds linkTime{0}; ///< Of all copies and collectives, one after the other.
 };

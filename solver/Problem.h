@@ -90,6 +90,7 @@ struct Problem {
   Bytes budget;
   std::optional<Bytes> hostBudget;
   bool stagesState = false; ///< That must also hold the largest buffer that is resident or on the disk.
+  Bytes pinnedBefore; ///< By earlier plans. Its page tables take their room even if this plan needs less.
   bool overlap = true;
   Recompute recomputation = Recompute::Auto;
   int accumulate = 1;

@@ -50,7 +50,7 @@ struct Packed {
 };
 
 Bytes roomForStays(const Problem &problem, const Draft &draft) {
-  return problem.budget - draft.placement.residents.end;
+  return problem.budget - draft.placement.residents.end - draft.pageTables;
 }
 
 bool fitsHost(const Problem &problem, const Draft &draft) {
@@ -141,6 +141,8 @@ std::optional<Packed> packWithShorterCopies(const Problem &problem, Drafter &dra
 llvm::Expected<Packed> searchAndPack(const Problem &problem, Drafter &drafter) {
   Search search(problem, drafter);
   search.explore();
+  if (const Bytes tables = drafter.draft(search.best()).pageTables; tables > Bytes{})
+    search.widenMargin(search.best().margin + tables);
   for (Bytes leastStep = aligned(scaled(problem.budget, 1.0 / 512) + Bytes{1});; leastStep += leastStep) {
     const Strategy strategy = search.best();
     Draft draft = drafter.draft(strategy);

@@ -79,11 +79,8 @@ void PlanRunner::makeRoom(const Compiled &plan) {
     model.pool.releaseSpillSpace(); // The state may need its room.
   }
   // Growing moves every resident, so a model with several plans takes a quarter more than it needs.
-  if (arena > model.pool.arenaSize()) {
-    const Bytes size =
-        model.pool.arenaSizeFor(cache.size() == 1 ? arena : std::min(limit, arena + Bytes{arena.count / 4}));
-    model.store.resizeArena(size);
-  }
+  if (arena > model.pool.arenaSize())
+    model.store.resizeArena(model.pool.arenaSizeFor(arena, {cache.size() == 1 ? 0 : arena.count / 4}));
   model.pool.freeUnplanned();
   if (model.pool.unplannedOnHost() > Bytes{})
     if (const Bytes shortfall = model.compiler.hostShortfallOf(plan); shortfall > Bytes{})

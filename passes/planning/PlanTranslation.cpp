@@ -146,6 +146,7 @@ solver::Problem makeProblem(const Graph &logical, const PlanRequest &request) {
                           .budget = {request.budget.count / kAlignment.count * kAlignment.count},
                           .hostBudget = request.hostBudget,
                           .stagesState = request.stagesState,
+                          .pinnedBefore = request.pinnedBefore,
                           .overlap = request.overlap,
                           .recomputation = request.recomputation,
                           .accumulate = std::max(request.accumulate, 1),

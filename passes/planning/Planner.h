@@ -35,6 +35,7 @@ struct PlanRequest {
   Bytes budget;
   std::optional<Bytes> hostBudget; ///< Bounds `Summary::host`.
   bool stagesState = false;        ///< It bounds that and `Summary::staging` together.
+  Bytes pinnedBefore; ///< The largest `Summary::host` of the model's earlier plans. See `pageTablesFor`.
   Machine machine;
   bool overlap = true; ///< False is the `sync` solver: copies and updates block the compute lane.
   Recompute recomputation = Recompute::Auto;

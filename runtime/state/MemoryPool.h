@@ -5,6 +5,7 @@
 #include "runtime/state/CacheMemory.h"
 #include "runtime/state/Heap.h"
 #include "support/Failure.h"
+#include "support/PageTables.h"
 
 #include <map>
 #include <optional>
@@ -53,8 +54,12 @@ public:
     return limit - arenaBytes - cacheMemory.onDevice() - heapMemory.besideArena();
   }
   /// What an arena of at least `needed` should have. Growing it moves every resident through the host, so one
-  /// that is near the limit takes all.
-  Bytes arenaSizeFor(Bytes needed) const { return needed * 8 > limit * 7 ? std::max(limit, needed) : needed; }
+  /// that is near the limit takes all that the page tables leave. Any other gets `toGrow` more.
+  Bytes arenaSizeFor(Bytes needed, Bytes toGrow = {}) const {
+    const Bytes wanted = needed + toGrow;
+    return wanted * 8 > limit * 7 ? std::max(limit - pageTablesFor(pinnedByPlans), needed) : wanted;
+  }
+  Bytes pinnedByPlans; ///< The most host memory that any has had.
   /// Loses what the arena holds. `Store::resizeArena` saves that first.
   void replaceArena(Bytes size);
 

@@ -35,6 +35,21 @@ TEST(Transformer, Trains7bIn24GiBCloseToTheBound) {
     EXPECT_GT(used, gib(1));
 }
 
+TEST(Transformer, LeavesRoomForThePageTablesOfWhatIsPinned) {
+  const passes::Summary large =
+      planSummary(transformerTraining(k7b, {.needsStats = true}), {.budget = gib(24)});
+  ASSERT_GT(large.host, gib(64));
+  EXPECT_LE(large.arena + Bytes{large.host.count / 512}, gib(24) + mib(96));
+
+  // Another plan of the same model has pinned 304 GiB, whose tables take 608 MiB.
+  EXPECT_LE(planSummary(clipped(), {.budget = gib(4), .pinnedBefore = gib(304)}).arena, gib(4) - mib(512));
+}
+
+TEST(Transformer, PageTablesDoNotRaiseTheSmallestBudget) {
+  const Bytes smallest = passes::footprint(clipped()).minimum;
+  EXPECT_LE(planSummary(clipped(), {.budget = smallest, .pinnedBefore = gib(304)}).arena, smallest);
+}
+
 TEST(Transformer, StreamsWeightsForInferenceWithoutStallingOrWritingThemBack) {
   const Graph graph = transformerInference(k7b);
   const PlanRequest request{.budget = gib(8)};
