@@ -365,8 +365,8 @@ void Executor::queue(Batch &batch) {
 }
 
 void Executor::end() {
-  run->signals
-      .clear(); // Freeing hundreds of events takes a millisecond, for which the device still has work.
+  // Hundreds of events are best freed while the device still has work.
+  run->signals.clear();
   device.synchronize();
   const Run ended = *std::exchange(run, std::nullopt);
   store.pool.oldRecordings.clear();
