@@ -98,6 +98,7 @@ public:
   [[noreturn]] void refuseBudget(const passes::Footprint &footprint) const;
 
   frontend::Source &source() const { return *model; }
+  const Machine &rates() const { return machine; }
   const std::vector<frontend::ModelTensor> &tensors() const { return state; }
 
   /// By how much the host is short of what `plan` needs, now that key-value caches may have taken some of it.

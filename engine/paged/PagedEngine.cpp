@@ -41,7 +41,7 @@ PagedEngine::PagedEngine(ModelContext &model, std::optional<Bytes> spillLimit,
                          const std::vector<int32_t> &accumulated)
     : Engine(model), pager(pool.device(), emptyArena(store), pool.arenaLimit(), spillLimit),
       state(store, pager, wide, accumulated),
-      run(pager, pool.device().where(), options.exact, options.recompute != Recompute::Never) {
+      run(pager, pool.device().where(), options.exact, {pool.device(), compiler.rates(), options.recompute}) {
   const c10::InferenceMode tracked(false);
   run.workingCopies.provisional = compiler.hasProvisionalTypes();
   for (const frontend::ModelTensor &tensor : compiler.tensors()) {

@@ -3,7 +3,6 @@
 #include "frontend/Overlap.h"
 #include "frontend/Schemas.h"
 #include "runtime/Tensors.h"
-#include "runtime/WarningFilter.h"
 #include "support/Failure.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -17,17 +16,6 @@ using namespace frontend;
 using runtime::PagePtr;
 using runtime::Pager;
 using runtime::Stack;
-
-/// About as fast as memory, which is many times faster than a copy to the host and back.
-bool isCheap(const c10::OperatorHandle &op) {
-  return op.hasTag(at::Tag::pointwise) || ir::opInfo(op.schema().name()).has(ir::kCheap);
-}
-
-void callKernel(const c10::OperatorHandle &op, Stack &stack) {
-  const runtime::PlainDispatch plain;
-  const runtime::WarningFilter warnings;
-  op.callBoxed(stack);
-}
 
 } // namespace
 
@@ -186,7 +174,9 @@ void PagedRun::runPaged(const c10::OperatorHandle &op, Stack &stack) {
     if (arguments[index].isStorage() && Pager::pageOf(arguments[index].toStorage()))
       call.open(arguments[index].toStorage(), ir::Access::Read);
   }
-  std::optional<runtime::Recipe> recipe = recipeFor(op, arguments);
+  std::optional<runtime::Recipe> recipe;
+  if (phase == ir::Phase::Forward && c10::GradMode::is_enabled())
+    recipe = recipes.recipeFor(op, arguments, call);
   call.run([&] { callKernel(op, stack); });
 
   // An argument has new memory too if the kernel resized it.
@@ -203,59 +193,6 @@ void PagedRun::runPaged(const c10::OperatorHandle &op, Stack &stack) {
   }
   if (afterCall)
     afterCall({runtime::nameOf(op), module, phase, tensors, pager.statistics()});
-}
-
-/// A recipe for the call's first result.
-std::optional<runtime::Recipe> PagedRun::recipeFor(const c10::OperatorHandle &op,
-                                                   const Stack &arguments) const {
-  if (!recomputes || phase != ir::Phase::Forward || !c10::GradMode::is_enabled() || !isCheap(op) ||
-      op.schema().is_mutable() || drawsNumbers(op, arguments))
-    return std::nullopt;
-  // The recipe holds pages, not tensors, so that the model can still let go of them.
-  runtime::Recipe recipe;
-  std::vector<std::optional<std::pair<Bytes, ir::Operand>>>
-      views; // Each with its storage's start in the page.
-  bool possible = true;
-  const auto detach = [&](const at::Tensor &tensor) -> at::Tensor {
-    const PagePtr page = Pager::pageOf(tensor);
-    if (page && !runtime::hasDType(tensor.scalar_type())) {
-      possible = false;
-      return {};
-    }
-    views.push_back(page ? std::optional(std::pair(Pager::startOf(tensor.storage()), runtime::viewOf(tensor)))
-                         : std::nullopt);
-    if (!page) {
-      // Nothing else can change the value of a wrapped number.
-      const bool isNumber = tensor.defined() && tensor.dim() == 0 && tensor.is_cpu();
-      possible &= isNumber || !tensor.defined();
-      const runtime::PlainDispatch plain;
-      return isNumber && !tensor.unsafeGetTensorImpl()->is_wrapped_number() ? tensor.clone() : tensor;
-    }
-    possible &= !tensor.is_conj() && !tensor.is_neg();
-    recipe.inputs.push_back({page, page->version});
-    recipe.depth = std::max(recipe.depth, page->recipe ? page->recipe->depth + 1 : 1);
-    return {};
-  };
-  Stack rest;
-  for (const c10::IValue &argument : arguments)
-    rest.push_back(runtime::mapTensors(argument, detach));
-  if (!possible || recipe.depth > Pager::kDeepestRecipe)
-    return std::nullopt;
-
-  recipe.run = [op, rest = std::move(rest), views = std::move(views),
-                where = device()](llvm::ArrayRef<std::byte *> addresses) {
-    auto view = views.begin();
-    const auto *address = addresses.begin();
-    Stack stack;
-    for (const c10::IValue &argument : rest)
-      stack.push_back(runtime::mapTensors(argument, [&](const at::Tensor &kept) {
-        const auto &paged = *view++;
-        return paged ? runtime::tensorAt(*address++ + paged->first.count, paged->second, where) : kept;
-      }));
-    callKernel(op, stack);
-    return stack.front().toTensor().storage();
-  };
-  return recipe;
 }
 
 } // namespace memopt::engine

@@ -2,15 +2,15 @@
 /// Runs each intercepted call at once, with its tensors paged through the arena.
 #pragma once
 
+#include "engine/paged/Recipes.h"
 #include "frontend/Interceptor.h"
-#include "runtime/paged/Pager.h"
 
 namespace memopt::engine {
 
 class PagedRun final : public frontend::Interceptor {
 public:
-  PagedRun(runtime::Pager &pager, c10::Device device, bool exact, bool recomputes)
-      : Interceptor(device, exact), pager(pager), recomputes(recomputes) {}
+  PagedRun(runtime::Pager &pager, c10::Device device, bool exact, Recipes recipes)
+      : Interceptor(device, exact), pager(pager), recipes(std::move(recipes)) {}
 
   /// `order` must stay until the next step begins.
   void beginStep(runtime::AccessOrder &order);
@@ -56,11 +56,9 @@ private:
   runtime::Stack addInputStorages(const runtime::Stack &inputs);
   at::Tensor addHostTensor(const at::Tensor &value, ir::Role role);
   void runPaged(const c10::OperatorHandle &op, runtime::Stack &stack);
-  std::optional<runtime::Recipe> recipeFor(const c10::OperatorHandle &op,
-                                           const runtime::Stack &arguments) const;
 
   runtime::Pager &pager;
-  bool recomputes;
+  Recipes recipes;
   std::unordered_map<runtime::AccessOrder::Key, int> occurrences;
   Bytes largestCall;
 };

@@ -24,7 +24,9 @@ struct Recipe {
   std::vector<Input> inputs;
   /// Takes the address of each input's data, and returns the storage that the call makes.
   std::function<c10::Storage(llvm::ArrayRef<std::byte *>)> run;
-  int depth = 1; ///< The longest chain of recipes that ends in this one.
+  int depth =
+      1; ///< The longest chain of recipes that ends in this one, counted from its product if it has one.
+  bool hasProduct = false; ///< It or a recipe in those chains is a matrix product.
 };
 
 struct Page : std::enable_shared_from_this<Page> {

@@ -186,6 +186,7 @@ PagedState::placeUpdate(const Member &member, const ir::Piece &piece,
 }
 
 void PagedState::updateOnHost(ChunkPages &pages) {
+  pager.prepareForWrite(*pages.weights);
   std::vector<Page *> used{pages.weights.get(), pages.gradients.get()};
   for (const PagePtr &slice : pages.slices)
     used.push_back(slice.get());

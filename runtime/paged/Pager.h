@@ -17,9 +17,6 @@ namespace memopt::runtime {
 
 class Pager {
 public:
-  /// Longer chains cost more to run again than to copy.
-  static constexpr int kDeepestRecipe = 12;
-
   struct Statistics {
     Bytes peak;             ///< The end of the highest range ever used.
     Bytes live, livePeak;   ///< Pages other than state, wherever they are.
@@ -99,6 +96,8 @@ public:
   void writeBack(Page &page);
   /// Frees the device's copy, and takes the host's as the data.
   void forgetDeviceCopy(Page &page);
+  /// Comes before each change of the page's data.
+  void prepareForWrite(Page &page);
   /// Queues `work` on the host lane, after all copies of `pages`, whose host copies it may change.
   void runOnHost(llvm::ArrayRef<Page *> pages, std::function<void()> work);
 
@@ -136,7 +135,6 @@ private:
   void releaseInputs(Page &page);
   void settle(Page &page);
   void rebuild(Page &page);
-  void prepareForWrite(Page &page);
 
   Device &device;
   std::byte *arena;

@@ -1,5 +1,7 @@
 """Paged mode runs what cannot be planned, with eager's results and within the budget."""
 
+import json
+
 import pytest
 from catalog import CORE, case
 from comparison import trains_as_eager
@@ -56,6 +58,28 @@ def test_cheap_results_are_computed_again_instead_of_copied(device):
     assert auto["recomputed_bytes"] > 0
     assert never["recomputed_bytes"] == 0
     assert auto["offloaded_bytes"] < never["offloaded_bytes"]
+
+
+def machine_with_link(folder, bytes_per_second):
+    links = [f"to_{end}{load}" for end in ("device", "host") for load in ("", "_duplex", "_busy")]
+    rates = dict.fromkeys(links, bytes_per_second)
+    rates |= dict.fromkeys(["host_update", "host_update_busy", "device_update"], 1e11)
+    latencies = {"copy_latency_seconds": 1e-6, "kernel_latency_seconds": 1e-6}
+    file = folder / f"{bytes_per_second}.json"
+    file.write_text(json.dumps({"version": 1, "name": "test", "bytes_per_second": rates} | latencies))
+    return "--machine", file
+
+
+@pytest.mark.parametrize("amp", ["off", "bf16"])
+def test_products_are_computed_again_only_if_that_beats_the_link(amp, device, tmp_path):
+    model, settings = case("gpt2"), Settings(device, amp=amp)
+
+    def offloaded(*flags):
+        run = trains_as_eager(model, settings, *PAGE, *flags, budget=model.eager_bytes // 8).run
+        return run.json["offloaded_bytes"]
+
+    slow, fast = (machine_with_link(tmp_path, rate) for rate in (1e3, 1e15))
+    assert offloaded(*slow) == offloaded(*fast, "--recompute", "always") < offloaded(*fast)
 
 
 def test_a_paged_model_that_fits_keeps_its_state_on_the_device(device):

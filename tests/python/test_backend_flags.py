@@ -83,6 +83,24 @@ def test_a_flag_around_one_pass(device, options, around):
     require_same_steps(scaled(lambda m, x: scale(m.layer(x)).sin()), device, step, **options)
 
 
+def test_a_paged_product_is_computed_again_at_the_precision_of_forward(device):
+    seed()
+    blocks = (nn.Sequential(nn.Linear(32, 256), nn.Tanh(), nn.Linear(256, 32)) for _ in range(16))
+    module = Body(lambda m, x: sum(block(x) for block in m.blocks), blocks=nn.ModuleList(blocks))
+    x = batches(rows=256)[0][0].to(device).requires_grad_()
+    gradients = []
+    for recompute in ("always", "never"):
+        model = optimize(module, (x,), device, mode="paged", recompute=recompute, budget="3MiB")
+        torch.set_float32_matmul_precision("medium")
+        result = model(x)
+        torch.set_float32_matmul_precision("highest")
+        result.square().sum().backward()
+        gradients.append(x.grad)
+        x.grad = None
+        assert (model.report().recomputed_bytes > 2**20) == (recompute == "always")
+    assert torch.equal(*gradients)
+
+
 @MODES
 def test_a_flag_around_a_part_of_forward(device, mode):
     def forward(module, x):
