@@ -124,24 +124,43 @@ private:
                 (Clock::now() - start) * kHostTimeInStep);
   }
 
-  /// With `busy`, the host updates for as long as the copies take, and its rate goes there.
+  /// When each of a lane's copies has ended, after a first event for their start.
+  using Marks = std::vector<std::unique_ptr<Event>>;
+
+  /// With `busy`, the host updates meanwhile, and its rate goes there. One direction may be much slower, so
+  /// nothing counts after the other has ended.
   std::pair<Bandwidth, Bandwidth> copyRates(bool up, bool down, Bandwidth *busy = nullptr) {
-    const auto upStart = device.record(Lane::ToDevice, true), downStart = device.record(Lane::ToHost, true);
-    for (int copy = 0; copy < kCopies; ++copy) {
+    Marks ups, downs;
+    const auto mark = [&] {
+      ups.push_back(device.record(Lane::ToDevice, true));
+      downs.push_back(device.record(Lane::ToHost, true));
+    };
+    mark();
+    for (int copy = 0; copy < (busy ? 2 : 1) * kCopies; ++copy) {
       if (up)
         device.copy(Lane::ToDevice, Direction::ToDevice, scratch, host.get(), half);
       if (down)
         device.copy(Lane::ToHost, Direction::ToHost, host.get() + half.count, scratch + half.count, half);
+      mark();
     }
-    const auto upEnd = device.record(Lane::ToDevice, true), downEnd = device.record(Lane::ToHost, true);
     std::atomic<bool> copying = true;
     if (busy) {
-      device.enqueue(Lane::ToDevice, [&copying] { copying = false; });
+      for (Lane lane : {Lane::ToDevice, Lane::ToHost})
+        device.enqueue(lane, [&copying] { copying = false; });
       *busy = updateRate([&copying] { return copying.load(); });
     }
     device.synchronize();
-    return {rate(half * kCopies, device.between(*upStart, *upEnd)),
-            rate(half * kCopies, device.between(*downStart, *downEnd))};
+    const auto length = [this](const Marks &marks) { return device.between(*marks.front(), *marks.back()); };
+    const Seconds together = up && down ? std::min(length(ups), length(downs)) : Seconds::max();
+    return {rateWithin(ups, together), rateWithin(downs, together)};
+  }
+
+  /// Of the copies that have begun within `time`.
+  Bandwidth rateWithin(const Marks &marks, Seconds time) {
+    int64_t copies = 1;
+    while (copies + 1 < std::ssize(marks) && device.between(*marks.front(), *marks[copies]) < time)
+      ++copies;
+    return rate(half * copies, device.between(*marks.front(), *marks[copies]));
   }
 
   Device &device;
