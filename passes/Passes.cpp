@@ -145,6 +145,11 @@ Error runChunk(Graph &graph, PassContext &context) {
   return Error::success();
 }
 
+Error runPriceSharedKernels(Graph &graph, PassContext &context) {
+  priceSharedKernels(graph, context.request.machine);
+  return Error::success();
+}
+
 Error runPlan(Graph &graph, PassContext &context) {
   if (!context.budget)
     return located(context, errorWith("pass 'plan' needs a budget\nhint: give --budget"));
@@ -206,6 +211,8 @@ constexpr Pass kPasses[] = {
     {"chunk", "Group parameters into chunks and spell out the optimizer's update", runChunk, Lower},
     {"direct-gradients", "After 'chunk': have gradients made in their chunks",
      runMeasured<writeGradientsDirectly>, Lower},
+    {"price-shared-kernels", "After 'chunk': charge one launch for neighbouring small collects or updates",
+     runPriceSharedKernels, Lower},
 
     {"insert-frees", "Schedule with no budget: allocate at first use, free after the last",
      runPlain<insertFrees>, None, 0, Stage::Logical, Stage::Scheduled},

@@ -85,6 +85,8 @@ struct GradientStats {
 
 /// Up to this size, a collect or an update takes less time than its launch, and neighbours share a kernel.
 inline constexpr int64_t kMostElementsToShareKernel = 1 << 19;
+/// How many collects, or how many updates, one kernel can make.
+inline constexpr size_t kMostInKernel = 16;
 
 /// How many partial sums of squares (doubles) the collection of `elements` gradients writes.
 constexpr int64_t partialCount(int64_t elements) {

@@ -322,4 +322,17 @@ void applyChunks(Graph &graph, const ChunkLayout &layout, const UpdateOptions &o
     ChunkRewriter(graph, layout, options, machine).run();
 }
 
+void priceSharedKernels(Graph &graph, const Machine &machine) {
+  const Node *first = nullptr; // Of the calls that share the last kernel.
+  for (Node &call : graph.nodes) {
+    const bool isSmall = (call.op == builtin::kCollect || call.op == builtin::kUpdate) &&
+                         !call.operands.empty() &&
+                         elementCount(call.operands[0]) <= kMostElementsToShareKernel;
+    if (isSmall && first && first->op == call.op && &call < first + kMostInKernel)
+      call.time = traffic(call) / machine.deviceUpdate;
+    else
+      first = isSmall ? &call : nullptr;
+  }
+}
+
 } // namespace memopt::passes

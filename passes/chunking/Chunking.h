@@ -18,4 +18,7 @@ struct UpdateOptions {
 void applyChunks(ir::Graph &graph, const ir::ChunkLayout &layout, const UpdateOptions &options,
                  const Machine &machine);
 
+/// Takes the launch out of the time of each small collect or update that can join its predecessor's kernel.
+void priceSharedKernels(ir::Graph &graph, const Machine &machine);
+
 } // namespace memopt::passes

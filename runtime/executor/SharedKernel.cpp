@@ -17,8 +17,8 @@ template <class Work> bool areSmallAndAlike(const OptimizerWork &first, const Op
 bool SharedKernel::tryAdd(const OptimizerWork &work, const ir::Node &call,
                           llvm::ArrayRef<std::byte *> addresses) {
   if (!all.empty() &&
-      (all.size() == optimizer::kMostInKernel || !(areSmallAndAlike<optimizer::Collect>(all.front(), work) ||
-                                                   areSmallAndAlike<optimizer::Update>(all.front(), work))))
+      (all.size() == kMostInKernel || !(areSmallAndAlike<optimizer::Collect>(all.front(), work) ||
+                                        areSmallAndAlike<optimizer::Update>(all.front(), work))))
     return false;
   llvm::SmallVector<Range, 8> added;
   for (const auto &[view, address] : llvm::zip(call.operands, addresses)) {

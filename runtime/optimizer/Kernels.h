@@ -50,9 +50,6 @@ void runOnHost(const Collect &work);
 void runOnHost(const Finish &work);
 void runOnHost(const Update &work);
 
-/// How many collects, or how many updates, one kernel can make.
-inline constexpr size_t kMostInKernel = 16;
-
 /// Whether one kernel can make both, provided that neither writes what the other uses.
 inline bool canShareKernel(const Collect &a, const Collect &b) {
   return a.format == b.format && a.accumulate == b.accumulate;

@@ -59,7 +59,6 @@ public:
     const Bytes wanted = needed + toGrow;
     return wanted * 8 > limit * 7 ? std::max(limit - pageTablesFor(pinnedByPlans), needed) : wanted;
   }
-  Bytes pinnedByPlans; ///< The most host memory that any has had.
   /// Loses what the arena holds. `Store::resizeArena` saves that first.
   void replaceArena(Bytes size);
 
@@ -90,6 +89,7 @@ public:
 
   /// The operators that have wanted more workspace than a plan gave them, each with the most that it wanted.
   std::map<std::string, Bytes> unevenWorkspaces;
+  Bytes pinnedByPlans; ///< The most host memory that any plan has had.
 
 private:
   std::unique_ptr<Device> backend;

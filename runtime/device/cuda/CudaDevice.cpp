@@ -67,7 +67,7 @@ struct SyncListener final : c10::WarningHandler {
 };
 
 template <class Work> auto allAs(llvm::ArrayRef<OptimizerWork> works) {
-  return llvm::to_vector<optimizer::kMostInKernel>(
+  return llvm::to_vector<kMostInKernel>(
       llvm::map_range(works, [](const OptimizerWork &work) { return std::get<Work>(work); }));
 }
 

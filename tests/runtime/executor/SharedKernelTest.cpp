@@ -53,7 +53,7 @@ TEST_F(SharedKernelTest, TakesUpdatesOfOtherWeightsWithTheSameKindOfState) {
 }
 
 TEST_F(SharedKernelTest, HoldsNoMoreThanAKernelTakes) {
-  const int most = optimizer::kMostInKernel;
+  const int most = kMostInKernel;
   for (int place = 0; place < most; ++place)
     ASSERT_TRUE(add(place, place));
   EXPECT_FALSE(add(most, most));
