@@ -37,7 +37,7 @@ void callKernel(const c10::OperatorHandle &op, Stack &stack) {
   op.callBoxed(stack);
 }
 
-/// Only a product that widens its activations is worth it, since those stay in its result's place.
+/// The operands are kept or fetched in the result's place, so each must be smaller than it.
 bool Recipes::paysToRecompute(const c10::OperatorHandle &product, const Stack &arguments, Pager::Call &call) {
   const std::vector<at::Tensor> operands = runtime::tensorsIn(arguments);
   const at::Tensor &left = operands.end()[-2], &right = operands.back();
@@ -46,14 +46,13 @@ bool Recipes::paysToRecompute(const c10::OperatorHandle &product, const Stack &a
   const int64_t inner = left.size(-1), elements = left.numel() / inner * right.size(-1);
   const auto isInTheWay = [&](const at::Tensor &operand) {
     const PagePtr page = Pager::pageOf(operand);
-    return !page || (!page->home && operand.numel() >= elements) ||
-           (page->recipe && page->recipe->hasProduct);
+    return !page || operand.numel() >= elements || (page->recipe && page->recipe->hasProduct);
   };
   if (llvm::any_of(operands, isInTheWay))
     return false;
   if (policy == Recompute::Always)
     return true;
-  const std::tuple key{left.scalar_type(), std::bit_width<uint64_t>(inner),
+  const std::tuple key{left.scalar_type(), left.dim(), std::bit_width<uint64_t>(inner),
                        std::bit_width<uint64_t>(elements)};
   if (!isFasterThanCopy.contains(key))
     call.run([&] {

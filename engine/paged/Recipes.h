@@ -29,8 +29,8 @@ private:
   runtime::Device &device;
   Bandwidth link;
   Recompute policy;
-  /// By type, and by the powers of two next to the inner dimension and the result's size.
-  std::map<std::tuple<c10::ScalarType, int, int>, bool> isFasterThanCopy;
+  /// By type and rank, and by the powers of two next to the inner dimension and the result's size.
+  std::map<std::tuple<c10::ScalarType, int64_t, int, int>, bool> isFasterThanCopy;
 };
 
 } // namespace memopt::engine

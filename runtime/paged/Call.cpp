@@ -100,10 +100,8 @@ std::byte *Pager::Call::use(const PagePtr &page, ir::Access access) {
     page->nextUse = pager.order->nextUse(page->key);
   }
   std::byte *address = pager.makeUsable(*page, access);
-  if (access != ir::Access::Read) {
-    ++page->version;
+  if (access != ir::Access::Read)
     page->recipe.reset();
-  }
   return address;
 }
 

@@ -15,7 +15,7 @@ class Pager;
 struct Page;
 using PagePtr = std::shared_ptr<Page>;
 
-/// How to compute a page again: a cheap call with no side effect.
+/// How to compute a page again: a quick call with no side effect.
 struct Recipe {
   struct Input {
     PagePtr page;
@@ -24,9 +24,8 @@ struct Recipe {
   std::vector<Input> inputs;
   /// Takes the address of each input's data, and returns the storage that the call makes.
   std::function<c10::Storage(llvm::ArrayRef<std::byte *>)> run;
-  int depth =
-      1; ///< The longest chain of recipes that ends in this one, counted from its product if it has one.
-  bool hasProduct = false; ///< It or a recipe in those chains is a matrix product.
+  int depth = 1; ///< The longest chain of recipes that ends in this one. A product starts a new chain.
+  bool hasProduct = false; ///< It is a matrix product, or follows from the recipe of one.
 };
 
 struct Page : std::enable_shared_from_this<Page> {

@@ -194,7 +194,6 @@ void PagedState::updateOnHost(ChunkPages &pages) {
     pager.writeBack(*page);
     pager.forgetDeviceCopy(*page);
   }
-  ++pages.weights->version;
   std::vector<optimizer::Update> work;
   for (const ir::ChunkMember &member : pages.chunk->members)
     if (const Member &state = members.at(member.name); state.hasGradient)

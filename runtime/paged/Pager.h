@@ -96,7 +96,8 @@ public:
   void writeBack(Page &page);
   /// Frees the device's copy, and takes the host's as the data.
   void forgetDeviceCopy(Page &page);
-  /// Comes before each change of the page's data.
+  /// Computes the dropped pages that rely on this version of the page, and ends that version. It must come
+  /// before the page is fetched for a write, since the fetch may drop others.
   void prepareForWrite(Page &page);
   /// Queues `work` on the host lane, after all copies of `pages`, whose host copies it may change.
   void runOnHost(llvm::ArrayRef<Page *> pages, std::function<void()> work);

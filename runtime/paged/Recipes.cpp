@@ -1,5 +1,5 @@
 /// \file
-/// Evicts a page for free where a few cheap calls can compute it again from pages that are kept anyway.
+/// Evicts a page for free where a few quick calls can compute it again from pages that are kept anyway.
 
 #include "runtime/paged/Pager.h"
 
@@ -72,8 +72,10 @@ void Pager::rebuild(Page &page) {
   {
     Call call(*this);
     std::vector<std::byte *> addresses;
-    for (const Recipe::Input &input : page.recipe->inputs)
+    for (const Recipe::Input &input : page.recipe->inputs) {
+      assert(input.page->version == input.version);
       addresses.push_back(call.use(input.page, ir::Access::Read));
+    }
     c10::Storage result;
     call.run([&] { result = page.recipe->run(addresses); });
     // The page takes over the memory that the kernel has just filled.
@@ -92,7 +94,6 @@ void Pager::rebuild(Page &page) {
   stats.recomputed += page.size;
 }
 
-/// Dropped pages that rely on this version of `page` must be computed while it is still there.
 void Pager::prepareForWrite(Page &page) {
   while (page.holders > 0) {
     const auto relies = [&page](const Page *other) {
@@ -105,6 +106,7 @@ void Pager::prepareForWrite(Page &page) {
     call.use(dependant, ir::Access::Read);
     dependant->recipe.reset();
   }
+  ++page.version;
 }
 
 } // namespace memopt::runtime

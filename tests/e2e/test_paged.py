@@ -2,12 +2,15 @@
 
 import json
 
+import make_cases
 import pytest
-from catalog import CORE, case
+import torch
+from catalog import CORE, Model, case
 from comparison import trains_as_eager
 from eager import Settings
 from test_cases import PAGED, require_check_passes
 from tool import AMPLE, FAILED, TOO_SMALL, on_cpu, require_offloading
+from torch import nn
 
 PAGE = ("--mode", "paged")
 
@@ -70,12 +73,34 @@ def machine_with_link(folder, bytes_per_second):
     return "--machine", file
 
 
+class Widening(nn.Module):
+    def __init__(self):
+        super().__init__()
+        blocks = (nn.Sequential(nn.Linear(32, 128), nn.Tanh(), nn.Linear(128, 32)) for _ in range(12))
+        self.blocks = nn.ModuleList(blocks)
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = x + block(x)
+        return x.square().mean()
+
+
+def widening(folder):
+    torch.manual_seed(1)
+    module, batches = torch.jit.script(Widening()), [(torch.randn(512, 32),) for _ in range(make_cases.STEPS)]
+    eager_bytes = make_cases.eager_bytes(module, batches[0])
+    model = Model("widening", folder / "model.pt", folder / "batches.pt", eager_bytes, traced=False)
+    module.save(str(model.path))
+    torch.save(batches, model.inputs)
+    return model
+
+
 @pytest.mark.parametrize("amp", ["off", "bf16"])
 def test_products_are_computed_again_only_if_that_beats_the_link(amp, device, tmp_path):
-    model, settings = case("gpt2"), Settings(device, amp=amp)
+    model, settings = widening(tmp_path), Settings(device, amp=amp)
 
     def offloaded(*flags):
-        run = trains_as_eager(model, settings, *PAGE, *flags, budget=model.eager_bytes // 8).run
+        run = trains_as_eager(model, settings, *PAGE, *flags, budget=model.eager_bytes // 3).run
         return run.json["offloaded_bytes"]
 
     slow, fast = (machine_with_link(tmp_path, rate) for rate in (1e3, 1e15))
