@@ -76,12 +76,14 @@ def is_torchs(code: type | types.FunctionType) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
+def uses_of_names(code: types.CodeType) -> set[tuple[str, str]]:
+    """Each opname with a name that it takes. Disassembling is slow, so it is done once."""
+    uses = {(op.opname, op.argval) for op in dis.get_instructions(code) if op.opcode in dis.hasname}
+    return uses.union(*(uses_of_names(each) for each in code.co_consts if isinstance(each, types.CodeType)))
+
+
 def names_in(code: types.CodeType, *opnames: str) -> list[str]:
-    names = {op.argval for op in dis.get_instructions(code) if op.opname in opnames}
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            names.update(names_in(inner, *opnames))
-    return sorted(names)
+    return sorted({name for opname, name in uses_of_names(code) if opname in opnames})
 
 
 def own_function(value: object) -> types.FunctionType | None:
