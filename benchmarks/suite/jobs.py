@@ -7,7 +7,7 @@ Models are stock architectures with random weights. To load them from files, as 
 """
 
 import argparse
-import importlib
+import importlib.util
 import json
 import os
 import sys
@@ -69,12 +69,14 @@ def import_all(options: argparse.Namespace) -> None:
     """So that no time includes an import."""
     os.environ.update(UNSLOTH_DISABLE_STATISTICS="1", HF_HUB_OFFLINE="1")
     names = [] if options.write else [*SYSTEMS[options.system].imports, "peft"]
+    if importlib.util.find_spec("bitsandbytes"):  # PEFT would import it with the first adapter.
+        names.append("bitsandbytes")
     if options.job in IMAGE_JOBS:
         names.append("diffusers.models.transformers")
     else:
         architecture, _ = LANGUAGE_JOBS[options.job]
         names.append(f"transformers.models.{architecture.family}.modeling_{architecture.family}")
-        names += ["transformers.models.auto.modeling_auto"] + ["bitsandbytes"] * architecture.is_nf4
+        names.append("transformers.models.auto.modeling_auto")
     for name in names:
         importlib.import_module(name)
     hf.logging.disable_progress_bar()

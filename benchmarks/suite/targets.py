@@ -214,7 +214,7 @@ SMALL_HOSTS = {
     # The limit on the first step is for a warm cache, which `lora-8` leaves.
     "lora-8-files": Target(
         f"{LORA}, from files",
-        job("lora memopt --budget 8GiB --steps 4", 20, from_files=True),
+        job("lora memopt --budget 8GiB", 25, from_files=True),
         host_gib=18,
         first_step_s=15,
     ),
