@@ -127,7 +127,7 @@ TABLES = {
     "small-hosts": (GROUPS["small-hosts"], f"{JOB}, To the first step, {BESIDE_PEER}"),
     "prediction": (
         PLANNED,
-        "Target, Predicted, Against measured, Lower bound, Planning, To the first step",
+        "Target, Predicted, Against measured, Lower bound, Planning",
     ),
 }
 NAMES = [*TABLES, "machines"]
