@@ -2,6 +2,7 @@
 
 #include "ir/Editing.h"
 #include "ir/fusion/Program.h"
+#include "ir/ops/Experts.h"
 #include "runtime/Tensors.h"
 #include "runtime/fusion/FusedOperator.h"
 
@@ -43,7 +44,10 @@ bool measureCall(ir::Graph &graph, ir::Node &call, frontend::Profiler &profiler)
       continue;
     const frontend::ProfiledResult &made = profile.results.at(view.result);
     using Kind = frontend::ProfiledResult::Kind;
-    const Kind expected = graph.buffers[view.buffer].role == ir::Role::HostValue ? Kind::OnHost : Kind::Fresh;
+    ir::Role &role = graph.buffers[view.buffer].role;
+    if (role == ir::Role::HostValue && profiler.where().is_cpu()) // There it is a result like any other.
+      role = call.phase == ir::Phase::Forward ? ir::Role::Activation : ir::Role::Temporary;
+    const Kind expected = role == ir::Role::HostValue ? Kind::OnHost : Kind::Fresh;
     if (made.kind != expected || made.view.dtype != view.dtype || !ir::sameLayout(made.view, view))
       return false;
     view.request = made.view.request;
@@ -54,6 +58,11 @@ bool measureCall(ir::Graph &graph, ir::Node &call, frontend::Profiler &profiler)
   call.time = profile.time;
   call.syncs = !isFused && profile.syncs;
   return true;
+}
+
+bool isMeasurable(const ir::Node &call) {
+  return !ir::atenName(call).empty() || call.op == fusion::kOperator || call.op == ir::kReadBounds ||
+         call.op == ir::kMultiplyGroups;
 }
 
 /// If no kernel can be generated, the user hears of it once.
@@ -80,8 +89,7 @@ bool measureCalls(ir::Graph &graph, frontend::Profiler &profiler, const Notice &
     return false;
   try {
     for (ir::Node &call : graph.nodes)
-      if ((isNewlyFused(call) || (ir::isUnmeasured(call) && !ir::atenName(call).empty())) &&
-          !measureCall(graph, call, profiler))
+      if (ir::isUnmeasured(call) && isMeasurable(call) && !measureCall(graph, call, profiler))
         return false;
   } catch (const c10::Error &) {
     return false;

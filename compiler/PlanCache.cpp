@@ -15,6 +15,10 @@ namespace {
 
 constexpr size_t kMostPlans = 32;
 
+int64_t startInChunk(const ir::Graph &plan, const ir::Operand &view) {
+  return plan.buffers[view.buffer].offsetInWhole().count / ir::elementSize(view.dtype) + view.offset;
+}
+
 } // namespace
 
 Plan::Plan(std::string key, Compiled compiled, int64_t epoch)
@@ -32,8 +36,8 @@ Plan::Plan(std::string key, Compiled compiled, int64_t epoch)
         (node.kind == ir::NodeKind::Offload && planned.buffers[node.buffer].role == ir::Role::Input))
       isRepeatable = false;
     if (node.deferred)
-      waiting.insert(c10::str(node.module, '@', node.operands[0].offset, ':', node.operands.size(), ':',
-                              static_cast<int>(node.operands[1].dtype)));
+      waiting.insert(c10::str(node.module, '@', startInChunk(planned, node.operands[0]), ':',
+                              node.operands.size(), ':', static_cast<int>(node.operands[1].dtype)));
     for (const ir::Operand &operand : node.operands) {
       const ir::Role role = planned.buffers[operand.buffer].role;
       if (node.op == ir::builtin::kUpdate || !operand.changes() ||

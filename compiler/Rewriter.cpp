@@ -27,6 +27,10 @@ constexpr int kTilesPerBudget[] = {12, 48};
 /// copies.
 constexpr int kLaterCallsPerBudget = 4;
 
+/// Frozen stacks of experts are compressed only if they move whole. Cutting them is worth pricing if one
+/// takes more than this part of the budget.
+constexpr int kStacksPerBudget = 8;
+
 /// Up to this many calls, all variants take little time to make.
 constexpr size_t kShortGraph = 1024;
 
@@ -136,6 +140,16 @@ Bytes Rewriter::largestCallBesideFirstRound(Stage &stage) const {
   return largest;
 }
 
+Bytes Rewriter::largestStack(bool ifTrained) const {
+  const ir::ChunkLayout &layout = context.store.layout();
+  if (passContext.forbidden != 0 || layout.isSharded())
+    return {};
+  return largestOf(layout.chunks, [&](const ir::Chunk &chunk) {
+    const bool isStack = chunk.members.size() == 1 && chunk.members.front().partElements > 0;
+    return isStack && (chunk.format || !ifTrained) ? chunk.size : Bytes{};
+  });
+}
+
 bool Rewriter::measure(ir::Graph &graph) const {
   return measureCalls(graph, context.profiler, context.options.notice);
 }
@@ -156,6 +170,7 @@ std::optional<ir::Graph> Rewriter::lower(passes::TileCounts tiles) {
 
 const Variant &Rewriter::variant(passes::TileCounts tiles) {
   tiles.attention = tiles.attention && splitStage();
+  tiles.experts = tiles.experts && largestStack() > Bytes{};
   Stage &stage = tiles.attention ? *split : whole;
   if (tiles.first != 1 && !llvm::is_contained(firstRound(stage).counts, tiles.first))
     tiles.first = 1;
@@ -169,31 +184,44 @@ const Variant &Rewriter::variant(passes::TileCounts tiles) {
   }
   if (known->second)
     return *known->second;
+  if (tiles.experts)
+    return variant({tiles.first, tiles.later, tiles.attention});
   if (tiles.later > 1)
     return variant({tiles.first, tiles.later / 2, tiles.attention});
   return tiles.first > 1 ? variant({tiles.first / 2, 1, tiles.attention}) : variant({});
 }
 
-const Variant &Rewriter::smallestOf(Stage &stage) {
+const Variant &Rewriter::smallestOf(Stage &stage, bool cutsExperts) {
   const int finest = firstRound(stage).finest();
-  const Variant &best = smaller(variant({}), variant({finest, 1, stage.cutsAttention}));
+  const Variant &best =
+      smaller(variant({.experts = cutsExperts}), variant({finest, 1, stage.cutsAttention, cutsExperts}));
   // Fusion can make a call somewhat larger than it was.
   if (largestCallBesideFirstRound(stage) * 5 < best.footprint.minimum * 4)
     return best;
-  return smaller(best, variant({finest, laterRounds(stage).finest(), stage.cutsAttention}));
+  return smaller(best, variant({finest, laterRounds(stage).finest(), stage.cutsAttention, cutsExperts}));
+}
+
+bool Rewriter::isWorthImproving(const Variant &best) const {
+  return whole.graph.nodes.size() <= kShortGraph || best.footprint.minimum > context.store.pool.arenaLimit();
 }
 
 const Variant &Rewriter::smallest() {
-  const Variant &uncut = smallestOf(whole);
-  const bool isAffordable =
-      whole.graph.nodes.size() <= kShortGraph || uncut.footprint.minimum > context.store.pool.arenaLimit();
+  const Variant &uncut = smallestWith(/*cutsExperts=*/false);
+  return largestStack() > Bytes{} && isWorthImproving(uncut)
+             ? smaller(uncut, smallestWith(/*cutsExperts=*/true))
+             : uncut;
+}
+
+const Variant &Rewriter::smallestWith(bool cutsExperts) {
+  const Variant &uncut = smallestOf(whole, cutsExperts);
   Bytes largest;
   for (const ir::Node &call : whole.graph.nodes)
     if (ir::attentionOf(call))
       largest = std::max(largest, ir::roomOf(whole.graph, call));
   // Tiles of the other calls are only made about as small as attention is.
   const bool limits = largest * 2 >= uncut.footprint.minimum || passes::hasLargeMask(whole.graph);
-  return isAffordable && limits && splitStage() ? smaller(uncut, smallestOf(*split)) : uncut;
+  return isWorthImproving(uncut) && limits && splitStage() ? smaller(uncut, smallestOf(*split, cutsExperts))
+                                                           : uncut;
 }
 
 passes::Footprint Rewriter::exactFootprint() {
@@ -217,10 +245,10 @@ passes::Footprint Rewriter::exactFootprint() {
 const Variant *Rewriter::fewestThatFit(Stage &stage, passes::TileCounts least, Bytes budget) {
   const int finest = firstRound(stage).finest();
   for (int count = least.later; count == 1 || count <= laterRounds(stage).finest(); count *= 2) {
-    if (count > 1 && variant({finest, count, stage.cutsAttention}).footprint.minimum > budget)
+    if (count > 1 && variant({finest, count, stage.cutsAttention, least.experts}).footprint.minimum > budget)
       continue;
-    for (passes::TileCounts tiles{least.first, count, stage.cutsAttention}; tiles.first <= finest;
-         tiles.first *= 2)
+    for (passes::TileCounts tiles{least.first, count, stage.cutsAttention, least.experts};
+         tiles.first <= finest; tiles.first *= 2)
       if (const Variant &tried = variant(tiles); tried.footprint.minimum <= budget)
         return &tried;
   }
@@ -230,10 +258,12 @@ const Variant *Rewriter::fewestThatFit(Stage &stage, passes::TileCounts least, B
 std::vector<const Variant *> Rewriter::candidates(Bytes budget) {
   if (smallest().footprint.minimum > budget)
     return {};
-  Stage &stage = smallestOf(whole).footprint.minimum <= budget ? whole : *split;
+  const bool cutsExperts = smallestWith(/*cutsExperts=*/false).footprint.minimum > budget;
+  Stage &stage = smallestOf(whole, cutsExperts).footprint.minimum <= budget ? whole : *split;
   const Variant &untiled = variant({});
   std::map<passes::TileCounts, const Variant *> found;
   const auto add = [&](passes::TileCounts least) {
+    least.experts = cutsExperts;
     if (const Variant *fitting = fewestThatFit(stage, least, budget))
       found[fitting->tiles] = fitting;
   };
@@ -258,6 +288,15 @@ std::vector<const Variant *> Rewriter::candidates(Bytes budget) {
                                kLaterCallsPerBudget)});
   if (found.empty())
     return {&smallest()};
+  if (const Bytes stack = largestStack();
+      stack >= kWorthPricing && untiled.footprint.resident > budget &&
+      (stack * kStacksPerBudget > budget ||
+       (context.kind.how.train && largestStack(/*ifTrained=*/true) >= kWorthPricing))) {
+    passes::TileCounts finest = found.rbegin()->first;
+    finest.experts = true;
+    if (const Variant &cut = variant(finest); cut.footprint.minimum <= budget)
+      found[cut.tiles] = &cut;
+  }
   std::vector<const Variant *> rising;
   llvm::append_range(rising, llvm::make_second_range(found));
   return rising;

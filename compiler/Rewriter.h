@@ -37,8 +37,8 @@ public:
   /// The untiled variant if the step has none with that many tiles.
   const Variant &variant(passes::TileCounts tiles);
 
-  /// The one that sets the smallest budget. In a long graph, cutting attention takes seconds, so that is
-  /// tried only if the budget demands it.
+  /// The one that sets the smallest budget. In a long graph, cutting attention or experts takes seconds, so
+  /// that is tried only if the budget demands it.
   const Variant &smallest();
 
   /// Its footprint, for a budget that is too small. Calls that the profiler has passed over as too large for
@@ -79,7 +79,11 @@ private:
   const Round &firstRound(Stage &stage) const;
   const Round &laterRounds(Stage &stage) const;
   Bytes largestCallBesideFirstRound(Stage &stage) const;
-  const Variant &smallestOf(Stage &stage);
+  /// Of experts, among those that may be cut. 0 if there is none.
+  Bytes largestStack(bool ifTrained = false) const;
+  bool isWorthImproving(const Variant &best) const;
+  const Variant &smallestWith(bool cutsExperts);
+  const Variant &smallestOf(Stage &stage, bool cutsExperts);
   const Variant *fewestThatFit(Stage &stage, passes::TileCounts least, Bytes budget);
   bool measure(ir::Graph &graph) const;
 

@@ -171,6 +171,7 @@ std::string storePlan(const ir::Graph &logical, const ir::Graph &planned, const 
               {"tiles", tiles.first},
               {"later_tiles", tiles.later},
               {"split_attention", tiles.attention},
+              {"split_experts", tiles.experts},
               {"checksum", checksum(body)},
               {"planning", solverOptions(options)},
               {"amp", options.amp},
@@ -192,7 +193,7 @@ passes::TileCounts tilesOfPlan(const std::string &text) {
   try {
     return readHeader(text, [](const Json &header) {
       return passes::TileCounts{header.value("tiles", 1), header.value("later_tiles", 1),
-                                header.value("split_attention", false)};
+                                header.value("split_attention", false), header.value("split_experts", false)};
     });
   } catch (const Failure &) {
     return {}; // `restorePlan` says what is wrong.

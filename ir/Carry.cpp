@@ -36,9 +36,9 @@ std::vector<Carried> findCarried(const Graph &plan) {
   }
   std::vector<Carried> carried;
   for (BufferId id = 0; id < std::ssize(facts); ++id)
-    if (const Facts &known = facts[id]; plan.buffers[id].role == Role::Parameter && !known.changes &&
-                                        known.fetch >= 0 && known.free >= 0 && known.firstOffset &&
-                                        known.firstOffset == known.lastOffset)
+    if (const Facts &known = facts[id]; plan.buffers[id].role == Role::Parameter && !plan.buffers[id].part &&
+                                        !known.changes && known.fetch >= 0 && known.free >= 0 &&
+                                        known.firstOffset && known.firstOffset == known.lastOffset)
       carried.push_back({id, *known.firstOffset, known.fetch, known.free});
   return carried;
 }

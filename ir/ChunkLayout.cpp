@@ -1,5 +1,6 @@
 #include "ir/ChunkLayout.h"
 
+#include "ir/ops/Experts.h"
 #include "support/Ranges.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -53,13 +54,13 @@ void sliceState(Chunk &chunk, const ChunkLayout &layout) {
     member.pieces.clear();
     if (elements == 0 || member.trainedIndex < 0)
       continue;
-    const int64_t parts = divideUp(elements, limit);
-    const int64_t stride = roundUp(divideUp(elements, parts), kPieceElements);
-    for (int64_t first = 0; first < elements; first += stride) {
+    const int64_t span = member.partElements > 0 ? member.partElements : elements;
+    const int64_t stride = roundUp(divideUp(span, divideUp(span, limit)), kPieceElements);
+    for (int64_t first = 0; first < elements; first += member.pieces.back().count) {
       if (chunk.slices.empty() || first > 0)
         chunk.slices.emplace_back();
       Piece piece{.first = first,
-                  .count = std::min(stride, elements - first),
+                  .count = std::min({stride, elements - first, span - first % span}),
                   .slice = static_cast<int32_t>(chunk.slices.size() - 1)};
       const auto take = [&](int64_t size) {
         Bytes &end = chunk.slices.back();
@@ -100,15 +101,21 @@ struct Usage {
   bool written = false;
   /// It is a convolution's, which was profiled aligned, and might otherwise take another workspace.
   bool wantsAlignment = false;
+  int64_t partElements = 0;
 };
 
 std::vector<Usage> usagesIn(const Graph &graph) {
   std::vector<Usage> usages(graph.buffers.size());
-  for (const Node &node : graph.nodes)
+  for (const Node &node : graph.nodes) {
     for (const Operand &operand : node.operands) {
       usages[operand.buffer].written |= operand.changes();
       usages[operand.buffer].wantsAlignment |= operand.sizes.size() > 2;
     }
+    if (!isGroupedProduct(node) || !isWholeStack(graph, node.operands[1]))
+      continue;
+    if (const Operand &stack = node.operands[1]; expertsPerPart(stack) < stack.sizes[0])
+      usages[stack.buffer].partElements = expertsPerPart(stack) * stack.strides[0];
+  }
   return usages;
 }
 
@@ -170,6 +177,8 @@ ChunkLayout layOutChunks(const Graph &graph, std::optional<Bytes> chunkSize, int
     chunk.members.push_back({parameter.name, chunk.size, parameter.size});
     if (parameter.format)
       chunk.members.back().trainedIndex = layout.trainedCount++;
+    if (parameter.size > limit)
+      chunk.members.back().partElements = usages[id].partElements;
     chunk.size += parameter.size;
     chunk.replicated |= usages[id].written;
   }

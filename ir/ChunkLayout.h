@@ -26,6 +26,8 @@ struct ChunkMember {
   Bytes gradientOffset;
   Bytes start; ///< In a shard: how much of the parameter lies before this part. Pieces count from there.
   bool encodesSlots = false; ///< Its state slots have 8 bits per element.
+  /// If it is a stack of experts that a plan may cut: the elements of each part. No piece crosses their ends.
+  int64_t partElements = 0;
 };
 
 /// Parameters of one format, in order of first use. Its weights are one buffer and its gradients another.

@@ -1,5 +1,9 @@
 #include "ir/Editing.h"
 
+#include "ir/RowLookup.h"
+#include "ir/fusion/Program.h"
+#include "ir/ops/Experts.h"
+
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/SmallSet.h>
 
@@ -179,6 +183,12 @@ bool coversBuffer(const Graph &graph, const Operand &view) {
       return false;
   return view.offset == 0 && count > 0 &&
          count * elementSize(view.dtype) == graph.buffers[view.buffer].size.count;
+}
+
+bool isNative(const Node &call) {
+  constexpr llvm::StringLiteral kOwn[] = {fusion::kOperator, kDecodeWeights, kLookUpRows, kReadBounds,
+                                          kMultiplyGroups};
+  return !atenName(call).empty() || isBuiltin(call) || llvm::is_contained(kOwn, call.op);
 }
 
 const Operand *soleResult(const Node &call) {

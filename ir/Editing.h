@@ -68,6 +68,8 @@ void addWorkspace(Graph &graph, Node &call, Bytes size);
 Bytes workspaceOf(const Graph &graph, const Node &call);
 
 inline bool isBuiltin(const Node &call) { return llvm::StringRef(call.op).split('.').first == "memopt"; }
+/// ATen's or mem-opt's own. Any other operator may be written in Python, and may do what its schema omits.
+bool isNative(const Node &call);
 inline bool isResult(const Operand &view) { return view.changes() && view.access != Access::Workspace; }
 
 /// The same elements at the same places, whatever the type and the buffer.

@@ -6,6 +6,15 @@
 
 namespace memopt::ir {
 
+Buffer Buffer::whole() const {
+  Buffer all = *this;
+  all.size = part ? part->wholeSize : size;
+  if (resident)
+    all.resident = *resident - offsetInWhole();
+  all.part.reset();
+  return all;
+}
+
 BufferId Graph::addBuffer(Buffer buffer) {
   buffers.push_back(std::move(buffer));
   return static_cast<BufferId>(buffers.size() - 1);

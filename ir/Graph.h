@@ -51,6 +51,15 @@ enum class Role : uint8_t {
   HostValue, ///< A small result that a device kernel returns on the host. Has size 0.
 };
 
+/// A range of a chunk's weights or gradients that is a buffer of its own, under the name of the whole. The
+/// parts of one whole follow each other in a graph. They share its home, so either none is resident, or all
+/// are, side by side.
+struct Part {
+  Bytes offset, wholeSize;
+
+  bool operator==(const Part &) const = default;
+};
+
 struct Buffer {
   Bytes size; ///< Takes `aligned(size)` in the arena. A buffer of size 0 is never placed, moved or freed.
   Role role = Role::Temporary;
@@ -63,7 +72,11 @@ struct Buffer {
   std::optional<double> growth;
   /// Its home off the device is a file. Its copies go at the disk's rate, and the host lane cannot reach it.
   bool onDisk = false;
+  std::optional<Part> part;
 
+  Bytes offsetInWhole() const { return part ? part->offset : Bytes{}; }
+  /// The buffer that it is a part of, or else itself.
+  Buffer whole() const;
   Bytes nominalSize() const {
     return growth ? Bytes{std::llround(static_cast<double>(size.count) * *growth)} : size;
   }

@@ -6,7 +6,9 @@
 #include "ir/fusion/Program.h"
 #include "passes/Pass.h"
 #include "passes/chunking/ChunkPreconditions.h"
+#include "passes/chunking/GroupProducts.h"
 #include "passes/chunking/LookUpRows.h"
+#include "passes/chunking/SplitExperts.h"
 #include "passes/fusion/Fuse.h"
 #include "passes/planning/Scheduling.h"
 #include "passes/simplify/Simplify.h"
@@ -145,6 +147,19 @@ Error runChunk(Graph &graph, PassContext &context) {
   return Error::success();
 }
 
+Error runSplitExperts(Graph &graph, PassContext &context) {
+  if (context.tiles && !context.tiles->experts)
+    return Error::success();
+  bool hasCut = false;
+  std::optional<Graph> split = rewritten(
+      graph, context, [&](Graph &changed) { hasCut = splitExperts(changed, context.request.machine); });
+  if (split && hasCut)
+    graph = std::move(*split);
+  else if (context.tiles)
+    context.tiles->experts = false;
+  return Error::success();
+}
+
 Error runPriceSharedKernels(Graph &graph, PassContext &context) {
   priceSharedKernels(graph, context.request.machine);
   return Error::success();
@@ -209,6 +224,10 @@ constexpr Pass kPasses[] = {
     {"look-up-rows", "Have frozen embeddings read at their homes, instead of copied whole", runLookUpRows,
      Lower},
     {"chunk", "Group parameters into chunks and spell out the optimizer's update", runChunk, Lower},
+    {"split-experts", "After 'chunk': cut stacks of experts into parts that move and are updated alone",
+     runSplitExperts, Lower, kChangesRounding | kMovesReads},
+    {"group-products", "Multiply all experts in one kernel where LibTorch would take one at a time",
+     runMeasuredIfAny<groupProducts, multipliesGroupByGroup>, Lower, kChangesRounding | kOnlyForGpus},
     {"direct-gradients", "After 'chunk': have gradients made in their chunks",
      runMeasured<writeGradientsDirectly>, Lower},
     {"price-shared-kernels", "After 'chunk': charge one launch for neighbouring small collects or updates",

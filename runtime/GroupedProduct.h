@@ -1,12 +1,13 @@
 /// \file
-/// `aten._grouped_mm` where LibTorch multiplies one group at a time: in fp32 and fp16, and before Hopper.
+/// Grouped products whose groups must be known on the host. The source also registers the operators of
+/// ir/ops/Experts.h.
 #pragma once
 
 #include "runtime/Operators.h"
 
 namespace memopt::runtime {
 
-/// Whether `call` is such a product, which needs the ends of its groups on the host.
+/// Whether `call` is an `aten._grouped_mm` for which LibTorch multiplies one group at a time.
 bool readsGroupsOnHost(const ir::Node &call);
 
 /// Runs LibTorch's own loop, but a kernel brings the ends to the host. LibTorch's copy would queue behind

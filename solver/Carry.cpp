@@ -23,6 +23,7 @@ Carrier::Carrier(const Problem &problem) : problem(problem) {
   // One that only the forward pass reads would stay throughout, and is better off resident.
   std::erase_if(candidates, [&](BufferIndex buffer) {
     return isWritten[buffer] || problem.room(buffer) == Bytes{} ||
+           partsOf(problem.buffers, buffer).size() > 1 ||
            (problem.residents ? !problem.carryOffsets.contains(buffer) : !inBackward[buffer]);
   });
   if (problem.residents)

@@ -34,9 +34,12 @@ const Stay &outermost(const Draft &draft, const Stay &from, int32_t Stay::*link)
 void countCopies(const Problem &problem, Draft &draft) {
   std::vector<bool> onHost(draft.sequence.buffers.size());
   const auto giveHostCopy = [&](BufferIndex buffer) {
-    if (!onHost[buffer] && !draft.sequence.buffers[buffer].onDisk)
-      draft.host += draft.sequence.buffers[buffer].size;
-    onHost[buffer] = true;
+    if (onHost[buffer] || draft.sequence.buffers[buffer].onDisk)
+      return;
+    for (BufferIndex part : partsOf(draft.sequence.buffers, buffer)) {
+      draft.host += draft.sequence.buffers[part].size;
+      onHost[part] = true;
+    }
   };
   std::vector<Tenant> tenants;
   for (const Stay &stay : draft.stays) {
@@ -60,9 +63,13 @@ void countCopies(const Problem &problem, Draft &draft) {
   for (const HostStep &step : draft.sequence.hostSteps)
     for (const Use &use : problem.calls[step.call].uses)
       giveHostCopy(use.buffer);
-  for (BufferIndex buffer = 0; problem.stagesState && buffer < std::ssize(problem.buffers); ++buffer)
-    if (draft.placement.isResident(buffer) || problem.buffers[buffer].onDisk)
-      draft.staging = std::max(draft.staging, problem.buffers[buffer].size);
+  Bytes whole;
+  for (BufferIndex index = 0; problem.stagesState && index < std::ssize(problem.buffers); ++index) {
+    const Buffer &buffer = problem.buffers[index];
+    whole = (buffer.continues ? whole : Bytes{}) + buffer.size;
+    if (draft.placement.isResident(index) || buffer.onDisk)
+      draft.staging = std::max(draft.staging, whole);
+  }
 }
 
 } // namespace

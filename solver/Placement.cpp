@@ -91,6 +91,8 @@ void Placer::obeyShares() {
       forced[buffer] = before + scaled(problem.room(buffer), 0.5) < scaled(all, 1 - *offloaded);
       before += problem.room(buffer);
     }
+    for (BufferIndex buffer : buffers)
+      forced[buffer] = forced[*partsOf(problem.buffers, buffer).begin()];
   };
   obey(problem.offloadedWeights, &Buffer::weights);
   obey(problem.offloadedState, &Buffer::optimizerState);
@@ -110,11 +112,13 @@ Residents Placer::chooseResidents(const PlacementChoice &choice) const {
       const auto wanted = llvm::make_filter_range(groups[index].buffers, isWanted);
       Bytes end = residents.end;
       for (BufferIndex buffer : wanted)
-        end += problem.room(buffer);
+        for (BufferIndex part : partsOf(problem.buffers, buffer))
+          end += problem.room(part);
       if (end > choice.resident)
         continue;
       for (BufferIndex buffer : wanted)
-        residents.offsets[buffer] = std::exchange(residents.end, residents.end + problem.room(buffer));
+        for (BufferIndex part : partsOf(problem.buffers, buffer))
+          residents.offsets[part] = std::exchange(residents.end, residents.end + problem.room(part));
     }
   };
   if (choice.stateLast)

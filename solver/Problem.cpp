@@ -6,6 +6,15 @@
 
 namespace memopt::solver {
 
+llvm::iota_range<BufferIndex> partsOf(const std::vector<Buffer> &buffers, BufferIndex buffer) {
+  BufferIndex first = buffer, end = buffer + 1;
+  while (buffers[first].continues)
+    --first;
+  while (end < std::ssize(buffers) && buffers[end].continues)
+    ++end;
+  return llvm::seq(first, end);
+}
+
 Bytes Problem::ownRoom(CallIndex call) const {
   return sumOf(calls[call].uses, [&](const Use &use) { return room(use.buffer); });
 }

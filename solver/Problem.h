@@ -5,6 +5,7 @@
 #include "memopt/basics.h"
 #include "support/Machine.h"
 
+#include <llvm/ADT/Sequence.h>
 #include <llvm/ADT/SmallVector.h>
 
 #include <functional>
@@ -36,7 +37,11 @@ struct Buffer {
   bool onDisk = false; ///< Its copies start or end in a file, and take no host memory.
   Bytes saving; ///< It is compressed: a prefetch copies this much less, and its next reader expands it first.
   bool sharesSpill = false; ///< Its host memory serves others before its first use and after its last.
+  bool continues = false; ///< It and the buffer before it are parts of one whole, and share that one's home.
 };
+
+/// All parts of the whole that `buffer` belongs to, which may be just that one.
+llvm::iota_range<BufferIndex> partsOf(const std::vector<Buffer> &buffers, BufferIndex buffer);
 
 /// All that one call does to one buffer.
 struct Use {

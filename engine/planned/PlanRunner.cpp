@@ -17,7 +17,7 @@ std::set<std::tuple<ir::Role, std::string, Bytes>> residentsAmong(llvm::ArrayRef
   std::set<std::tuple<ir::Role, std::string, Bytes>> found;
   for (const ir::Buffer &buffer : buffers)
     if (buffer.resident && buffer.role != ir::Role::Constant)
-      found.emplace(buffer.role, buffer.name, *buffer.resident);
+      found.emplace(buffer.role, buffer.name, *buffer.resident - buffer.offsetInWhole());
   return found;
 }
 

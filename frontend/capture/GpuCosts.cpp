@@ -2,6 +2,7 @@
 
 #include "ir/Editing.h"
 #include "ir/ops/Attention.h"
+#include "ir/ops/Experts.h"
 #include "ir/ops/OpInfo.h"
 
 #include <ATen/Context.h>
@@ -114,6 +115,9 @@ Seconds arithmeticTime(const ir::Node &call, const GpuSpec &gpu) {
   const llvm::StringRef name = ir::atenName(call);
   if (name.contains("convolution"))
     return timeOf(convolutionFlops(call), kProductShare, at::Float32Op::CONV);
+  if (ir::opInfo(call.op).trial == ir::TrialValues::Codes && !call.operands.back().sizes.empty())
+    return timeOf(2 * elementsIn(call.operands[0]) * static_cast<double>(call.operands.back().sizes.back()),
+                  kProductShare);
   const size_t left = name.contains("add") ? 1 : 0;
   return timeOf(productFlops(call.operands[left], call.operands[left + 1]), kProductShare);
 }
@@ -121,6 +125,13 @@ Seconds arithmeticTime(const ir::Node &call, const GpuSpec &gpu) {
 } // namespace
 
 Seconds timeOnGpu(const ir::Node &call, const GpuSpec &gpu) {
+  if (call.op == ir::kMultiplyGroups) { // It takes its share of the time of the whole product.
+    ir::Node whole = ir::callLike(call, "aten._grouped_mm", {});
+    whole.operands = call.operands;
+    int64_t &experts = whole.operands[call.operands[1].sizes.size() == 3 ? 1 : 3].sizes[0];
+    const int64_t own = std::exchange(experts, call.arguments[3].integer);
+    return timeOnGpu(whole, gpu) * own / experts;
+  }
   const Bytes traffic = trafficOnGpu(call) + workspaceOnGpu(call) * 2;
   return std::max(arithmeticTime(call, gpu), traffic / gpu.bandwidth / kMemoryShare);
 }

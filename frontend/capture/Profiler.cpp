@@ -10,6 +10,7 @@
 #include "ir/ExternalLaunch.h"
 #include "ir/ops/Attention.h"
 #include "ir/ops/Axes.h"
+#include "ir/ops/Experts.h"
 #include "runtime/BackendFlags.h"
 #include "runtime/Tensors.h"
 #include "runtime/device/AllocatorHook.h"
@@ -106,7 +107,8 @@ public:
 
   Observer(Profiler &profiler, const ir::Node &call)
       : AllocationScope(profiler.where()), profiler(profiler),
-        mayOverlap(ir::toleratesAnyValues(call) || call.op == "fused.run") {}
+        mayOverlap(ir::toleratesAnyValues(call) || call.op == "fused.run" || call.op == ir::kMultiplyGroups) {
+  }
 
   void *allocate(Bytes size) override { return allocate(size, /*holdsIndices=*/false); }
 
@@ -242,8 +244,8 @@ public:
       };
       const bool isLarge =
           Bytes{static_cast<int64_t>(values.nbytes())} > (onHost ? kCheckedOnHost : kCheckedOnDevice);
-      const bool isKnown = call.op.starts_with("aten.") || call.op == "fused.run";
-      if (llvm::any_of(call.operands, writes) || (isKnown && (isLarge || (!onHost && operandsOverflowed))))
+      if (llvm::any_of(call.operands, writes) ||
+          (ir::isNative(call) && (isLarge || (!onHost && operandsOverflowed))))
         continue;
       const at::Tensor copy = values.cpu();
       hashes[firstOperandOf(call, buffer)] =
@@ -454,8 +456,8 @@ Profile Profiler::run(const ir::Graph &graph, const ir::Node &call, const std::s
       fillForSecondTrial(values, call, buffer);
     try {
       const Profile other = observer.observe(call, operands, arguments(), callOn);
-      // Only of ATen's kernels is it known that the second values are the worst.
-      if ((other.workspace != profile.workspace && !call.op.starts_with("aten.")) ||
+      // Only of native kernels is it known that the second values are the worst.
+      if ((other.workspace != profile.workspace && !ir::isNative(call)) ||
           !std::ranges::equal(other.results, profile.results, isSameResult))
         refuse(call, "allocates memory that depends on tensor values");
       profile.workspace = std::max(profile.workspace, other.workspace);
@@ -510,8 +512,8 @@ Seconds Profiler::measureTime(const ir::Node &call, const std::string &signature
   const Seconds single = std::min(coldTime, timeOf(1));
   if (timing == Timing::Rough)
     return single;
-  const Seconds time =
-      where().is_cpu() ? single : timeInStep(single, ir::opInfo(call.op).has(ir::kMatrixUnits), timeOf);
+  const bool mayMultiply = ir::opInfo(call.op).has(ir::kMatrixUnits) || !ir::isNative(call);
+  const Seconds time = where().is_cpu() ? single : timeInStep(single, mayMultiply, timeOf);
   if (std::chrono::steady_clock::now() - start > kWorthKeeping)
     writeCached("times", key, llvm::formatv("{0:e}", time.count()).str());
   return time;

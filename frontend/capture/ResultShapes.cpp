@@ -5,6 +5,7 @@
 #include "frontend/capture/ResultShapes.h"
 
 #include "frontend/capture/MetaCall.h"
+#include "ir/ops/Experts.h"
 #include "ir/ops/OpInfo.h"
 #include "runtime/Tensors.h"
 
@@ -176,6 +177,7 @@ ShapeRule shapeRuleFor(llvm::StringRef op) {
       {"aten.index_put", resultLike<0>},
       {"aten.flip", resultLike<0>},
       {"aten.roll", resultLike<0>},
+      {ir::kMultiplyGroups, [](const Stack &) { return Stack{}; }},
       {ir::kDecodeWeights,
        [](const Stack &in) {
          return Stack{at::empty({in[3].toInt()}, in[0].toTensor().options().dtype(in[4].toScalarType()))};

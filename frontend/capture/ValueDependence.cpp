@@ -2,6 +2,7 @@
 
 #include "frontend/Schemas.h"
 #include "ir/ExternalLaunch.h"
+#include "ir/ops/Experts.h"
 #include "runtime/Tensors.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -58,7 +59,7 @@ int64_t indexRange(const ir::Node &call, ir::BufferId buffer) {
   return range.value_or(1);
 }
 
-bool isGroupedProduct(const ir::Node &call) { return ir::opInfo(call.op).trial == TrialValues::GroupEnds; }
+bool hasGroups(const ir::Node &call) { return ir::opInfo(call.op).trial == TrialValues::GroupEnds; }
 
 /// Fills the ends of a grouped product's groups, which are the last of `values`.
 void fillGroupEnds(const at::Tensor &values, const ir::Node &call, ir::BufferId buffer, bool balanced) {
@@ -68,14 +69,16 @@ void fillGroupEnds(const at::Tensor &values, const ir::Node &call, ir::BufferId 
   const int64_t total = left.size() != 2 ? right.back() : right.size() == 2 ? left.back() : left.front();
   const auto view =
       llvm::find_if(call.operands, [&](const ir::Operand &each) { return each.buffer == buffer; });
-  const int64_t groups = std::min(ir::elementCount(*view), values.numel());
+  const int64_t count = std::min(ir::elementCount(*view), values.numel());
+  const bool isPart = call.op == ir::kMultiplyGroups; // It has only some groups, and starts with a 0.
+  const int64_t groups = isPart ? call.arguments[3].integer : count;
   constexpr int64_t kGroupAlignment = 16; // Some kernels need it.
-  std::vector<int32_t> ends(groups);
-  for (int64_t group = 0; group < groups; ++group)
-    ends[group] = static_cast<int32_t>((balanced ? total * (group + 1) / groups : total) / kGroupAlignment *
-                                       kGroupAlignment);
-  values.narrow(0, values.numel() - groups, groups)
-      .copy_(runtime::tensorAt(ends.data(), ir::flatView(0, ir::Access::Read, ir::DType::I32, groups),
+  std::vector<int32_t> ends(count);
+  for (int64_t index = isPart ? 1 : 0, group = 1; index < count; ++index, ++group)
+    ends[index] =
+        static_cast<int32_t>((balanced ? total * group / groups : total) / kGroupAlignment * kGroupAlignment);
+  values.narrow(0, values.numel() - count, count)
+      .copy_(runtime::tensorAt(ends.data(), ir::flatView(0, ir::Access::Read, ir::DType::I32, count),
                                c10::kCPU));
 }
 
@@ -126,6 +129,8 @@ void fillForTrial(const at::Tensor &values, const ir::Node &call, ir::BufferId b
     // A matrix unit draws less power on numbers of one sign, while other kernels may want probabilities.
     const bool product = info.has(ir::kMatrixUnits);
     fillUniformly(values, product ? -1.0 : 0.05, product ? 1.0 : 0.95);
+  } else if (info.trial == TrialValues::Codes && values.scalar_type() == c10::kByte) {
+    values.random_();
   } else if (isMask(values) && (values.scalar_type() == c10::kBool || info.trial == TrialValues::IndexList)) {
     values.fill_(info.trial != TrialValues::EmptyMask); // A full mask selects the most.
   } else if (const int64_t range = values.element_size() >= 4 ? indexRange(call, buffer) : 1; range > 1) {
@@ -134,19 +139,19 @@ void fillForTrial(const at::Tensor &values, const ir::Node &call, ir::BufferId b
     values.fill_(info.trial == TrialValues::Ones ? 1 : 0);
     if (info.trial == TrialValues::Repeats)
       values.select(0, -1).fill_(call.arguments.back().integer);
-    if (isGroupedProduct(call))
+    if (hasGroups(call))
       fillGroupEnds(values, call, buffer, /*balanced=*/true);
   }
 }
 
 bool needsSecondTrial(const ir::Node &call) {
-  return (!call.op.starts_with("aten.") && call.op != ir::kExternalLaunch) || isGroupedProduct(call);
+  return (!call.op.starts_with("aten.") && call.op != ir::kExternalLaunch) || hasGroups(call);
 }
 
 void fillForSecondTrial(const at::Tensor &values, const ir::Node &call, ir::BufferId buffer) {
   if (isStorageOnly(values))
     return;
-  if (isGroupedProduct(call) && values.scalar_type() == c10::kInt)
+  if (hasGroups(call) && values.scalar_type() == c10::kInt)
     fillGroupEnds(values, call, buffer, /*balanced=*/false);
   else if (values.is_floating_point())
     values.uniform_(-2, 2).clamp_(-1, 1);

@@ -109,8 +109,9 @@ std::vector<std::pair<llvm::StringRef, OpInfo>> rows() {
        {.traits = kMatrixUnits | kAcceptsTrial | kSlidesWindow}},
       {"avg_pool2d avg_pool3d im2col max_pool2d_with_indices max_pool3d_with_indices",
        {.traits = kSlidesWindow}},
-      {"_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2",
+      {"_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2 experts.multiply",
        {.traits = kMatrixUnits | kAcceptsTrial, .trial = Trial::GroupEnds}},
+      {"bitsandbytes.gemm_4bit", {.traits = kMatrixUnits, .trial = Trial::Codes}},
       {"_scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward "
        "_scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward "
        "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward "
@@ -167,8 +168,10 @@ llvm::StringRef baseOf(llvm::StringRef name) { return name.split('.').first.rtri
 const OpInfo &opInfo(llvm::StringRef op) {
   static const llvm::StringMap<OpInfo> table = makeTable();
   static const OpInfo unknown;
-  if (!op.consume_front("aten.") && !op.consume_front("aten::"))
-    return unknown;
+  if (!op.consume_front("aten.") && !op.consume_front("aten::")) {
+    const auto found = op.contains('.') ? table.find(op) : table.end();
+    return found == table.end() ? unknown : found->second;
+  }
   const llvm::StringRef group = op.ltrim('_').startswith("linalg_") ? "linalg_*" : "";
   for (llvm::StringRef name : {op, baseOf(op), group})
     if (const auto found = table.find(name); found != table.end())

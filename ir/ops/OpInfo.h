@@ -64,6 +64,7 @@ enum class TrialValues : uint8_t {
   IndexList,      ///< Argument 1 has indices or a mask for each dimension of argument 0.
   Repeats,        ///< Counts that add up to the last argument.
   GroupEnds,      ///< Where each group of a grouped product ends.
+  Codes,          ///< Bytes are quantized weights. A product draws less power, and is faster, on equal ones.
 };
 
 /// What a kernel's workspace grows with, for values other than the profiler's.

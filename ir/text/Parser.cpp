@@ -143,12 +143,23 @@ private:
         buffer.resident = readBytes("an offset in bytes");
       else if (in.acceptKey("home"))
         buffer.onDisk = in.readOneOf<bool>({"host", "disk"}, "a home");
+      else if (in.acceptKey("part"))
+        buffer.part = parsePart();
       else if (in.acceptKey("copy_of"))
         copies.emplace_back(id, readReference());
       else
         return false;
       return true;
     });
+  }
+
+  Part parsePart() {
+    in.expect("[");
+    const Bytes offset = readBytes("an offset in bytes");
+    in.expect(",");
+    const Bytes whole = readBytes("a size in bytes");
+    in.expect("]");
+    return {offset, whole};
   }
 
   Shape parseShape() {

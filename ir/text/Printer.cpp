@@ -92,6 +92,8 @@ private:
       out << " format=" << spell(kFormats, *buffer.format);
     if (buffer.onDisk)
       out << " home=disk";
+    if (buffer.part)
+      out << " part=[" << buffer.part->offset.count << ',' << buffer.part->wholeSize.count << ']';
     if (buffer.resident)
       out << " resident=" << buffer.resident->count;
     if (buffer.copyOf) {

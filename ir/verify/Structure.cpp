@@ -81,7 +81,29 @@ private:
       return reject(id, "is on the disk, which holds only parameters and optimizer state");
     if (buffer.resident && buffer.size.count == 0)
       return reject(id, "has size 0, so it cannot be resident");
+    if (buffer.part)
+      return checkPart(id, *buffer.part);
     return buffer.copyOf ? checkCopy(id, *buffer.copyOf) : Error::success();
+  }
+
+  Error checkPart(BufferId id, Part part) const {
+    const Buffer &buffer = graph.buffers[id];
+    if ((buffer.role != Role::Parameter && buffer.role != Role::Gradient) || buffer.copyOf)
+      return reject(id, "is a part, so it must be a chunk's weights or gradients");
+    if (!withinLimit(part.offset) || !withinLimit(part.wholeSize) || aligned(part.offset) != part.offset ||
+        buffer.size == Bytes{})
+      return reject(id, formatv("must have a size, and start at a multiple of {0}", kAlignment.count));
+    const auto follows = [&](BufferId next) {
+      if (!exists(next - 1) || !exists(next))
+        return false;
+      const Buffer &before = graph.buffers[next - 1], &after = graph.buffers[next];
+      return before.part && after.part && before.part->offset + before.size == after.part->offset &&
+             withinLimit(after.resident.value_or(Bytes{})) && before.whole() == after.whole();
+    };
+    if ((part.offset > Bytes{} && !follows(id)) ||
+        (part.offset + buffer.size != part.wholeSize && !follows(id + 1)))
+      return reject(id, "is a part, so its neighbours must be the rest of the whole, with the same home");
+    return Error::success();
   }
 
   Error checkCopy(BufferId id, BufferId original) const {

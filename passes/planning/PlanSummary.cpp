@@ -142,10 +142,12 @@ void countCopies(const Graph &graph, Updaters updaters, const NodeSet &skipped, 
   }
   const SharedSpill shared = layOutSharedSpill(graph);
   summary.host += shared.size;
+  bool hasHome = false; // Parts share that of their whole.
   for (BufferId id = 0; id < std::ssize(onHost); ++id) {
     const Buffer &buffer = graph.buffers[id];
-    if (onHost[id] && !shared.offsets.contains(id))
-      summary.host += buffer.size;
+    hasHome &= buffer.offsetInWhole() > Bytes{};
+    if (onHost[id] && !shared.offsets.contains(id) && !std::exchange(hasHome, true))
+      summary.host += buffer.whole().size;
     if (onHost[id] && isTransient(buffer))
       summary.offloaded += buffer.size;
   }
@@ -175,7 +177,7 @@ Summary summarize(const Graph &planned, const PlanRequest &request) {
   Summary summary;
   for (const Buffer &buffer : planned.buffers)
     if (buffer.resident || buffer.onDisk)
-      summary.staging = std::max(summary.staging, buffer.size);
+      summary.staging = std::max(summary.staging, buffer.whole().size);
   simulate(planned, updaters, skipped, request, runs, summary);
   measureArena(planned, runs, summary);
   countCopies(planned, updaters, skipped, request, runs, summary);

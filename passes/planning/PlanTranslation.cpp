@@ -65,7 +65,7 @@ void groupUpdates(const Graph &graph, solver::Problem &problem) {
   }
 }
 
-/// Per given resident, the graph's buffer of that role and name, or -1.
+/// Per given resident, the graph's first buffer of that role and name, or -1.
 std::vector<BufferId> matchResidents(const Graph &graph, llvm::ArrayRef<Buffer> residents) {
   std::map<std::pair<Role, llvm::StringRef>, BufferId> named;
   for (BufferId id = 0; id < std::ssize(graph.buffers); ++id)
@@ -85,8 +85,12 @@ solver::Residents translateResidents(const Graph &graph, llvm::ArrayRef<Buffer> 
     if (!given[index].resident)
       continue;
     residents.end = std::max(residents.end, *given[index].resident + aligned(given[index].size));
-    if (matches[index] >= 0)
-      residents.offsets[matches[index]] = given[index].resident;
+    for (BufferId id = matches[index]; id >= 0 && id < std::ssize(graph.buffers); ++id) {
+      const Bytes inWhole = graph.buffers[id].offsetInWhole();
+      if (id > matches[index] && inWhole == Bytes{})
+        break;
+      residents.offsets[id] = *given[index].resident - given[index].offsetInWhole() + inWhole;
+    }
   }
   return residents;
 }
@@ -159,7 +163,8 @@ solver::Problem makeProblem(const Graph &logical, const PlanRequest &request) {
   for (const auto &[buffer, lifetime] : llvm::zip(logical.buffers, lifetimes))
     problem.buffers.push_back({buffer.size, lifetimeOf(buffer.role, lifetime),
                                buffer.role == Role::OptimizerState, buffer.role == Role::Parameter,
-                               buffer.onDisk, request.savingOf(buffer), sharers[problem.buffers.size()]});
+                               buffer.onDisk, request.savingOf(buffer), sharers[problem.buffers.size()],
+                               buffer.offsetInWhole() > Bytes{}});
   llvm::transform(logical.nodes, std::back_inserter(problem.calls), makeCall);
   while (problem.backwardBegin < problem.updateBegin &&
          logical.nodes[problem.backwardBegin].phase == Phase::Forward)

@@ -54,8 +54,9 @@ struct PlanRequest {
   std::map<std::string, Bytes> savings;
 
   Bytes savingOf(const ir::Buffer &buffer) const {
-    const auto found =
-        buffer.role == ir::Role::Parameter && !buffer.onDisk ? savings.find(buffer.name) : savings.end();
+    const auto found = buffer.role == ir::Role::Parameter && !buffer.onDisk && !buffer.part
+                           ? savings.find(buffer.name)
+                           : savings.end();
     return found == savings.end() ? Bytes{} : found->second;
   }
 };

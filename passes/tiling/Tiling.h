@@ -16,8 +16,9 @@ struct TileCounts {
   int later =
       1; ///< The later one with the largest call. Any other gets as many as bring its own down to that size.
   bool attention = false; ///< It is cut first. See SplitAttention.h.
+  bool experts = false;   ///< Their stacks are cut last. See SplitExperts.h.
 
-  bool any() const { return first > 1 || later > 1 || attention; }
+  bool any() const { return first > 1 || later > 1 || attention || experts; }
   auto operator<=>(const TileCounts &) const = default;
 };
 

@@ -4,7 +4,6 @@
 #include "runtime/executor/Executor.h"
 
 #include "ir/Editing.h"
-#include "ir/fusion/Program.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/Support/SaveAndRestore.h>
@@ -89,13 +88,10 @@ void Executor::holdCallerBack() {
 void Executor::noteNeeds(Batch &batch) const {
   for (const Task &task : batch.tasks) {
     const ir::Node &node = *task.node;
-    // Any other operator may be written in Python.
-    const bool isNative = !ir::atenName(node).empty() || ir::isBuiltin(node) ||
-                          node.op == fusion::kOperator || node.op == ir::kDecodeWeights ||
-                          std::holds_alternative<PlacedLookup>(task.call);
     batch.time += node.time;
     batch.draws |= node.draw >= 0;
-    batch.needsCallersThread |= node.kind == NodeKind::Call ? !isNative : plan.buffers[node.buffer].onDisk;
+    batch.needsCallersThread |=
+        node.kind == NodeKind::Call ? !ir::isNative(node) : plan.buffers[node.buffer].onDisk;
   }
 }
 

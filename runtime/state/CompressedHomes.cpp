@@ -66,7 +66,7 @@ std::vector<compression::Layout> Store::compressedLayouts() const {
 }
 
 const HostHome *Store::compressibleHome(const ir::Buffer &buffer) {
-  if (buffer.role != ir::Role::Parameter || !savings.contains(buffer.name))
+  if (buffer.role != ir::Role::Parameter || buffer.part || !savings.contains(buffer.name))
     return nullptr;
   Entry &entry = entryFor(buffer);
   assert(!entry.buffer.resident && !entry.buffer.onDisk);
@@ -77,7 +77,8 @@ const HostHome *Store::compressibleHome(const ir::Buffer &buffer) {
 void Store::compressStreamed(llvm::ArrayRef<ir::Buffer> buffers) {
   std::vector<Entry *> streamed;
   for (const ir::Buffer &buffer : buffers)
-    if (buffer.role == ir::Role::Parameter && !buffer.resident && savings.contains(buffer.name))
+    if (buffer.role == ir::Role::Parameter && !buffer.resident && !buffer.part &&
+        savings.contains(buffer.name))
       if (Entry &entry = entryFor(buffer); !entry.buffer.onDisk && !entry.staysPlain)
         streamed.push_back(&entry);
   // With the largest first, the plain copy is smallest when the host is fullest.

@@ -156,10 +156,16 @@ Bytes Store::diskBytes() const {
 
 void Store::copyWithDisk(Lane lane, Direction direction, const ir::Buffer &buffer, std::byte *onDevice) {
   DiskHome &home = entries.at({buffer.role, buffer.name}).disk;
-  if (direction == Direction::ToDevice)
+  if (buffer.part) { // It is frozen, and of a chunk with one member.
+    DiskHome own = home;
+    own.extents.front().range.offset += buffer.part->offset.count;
+    own.extents.front().size = buffer.size;
+    diskQueue->fetch(lane, own, onDevice);
+  } else if (direction == Direction::ToDevice) {
     diskQueue->fetch(lane, home, onDevice);
-  else
+  } else {
     diskQueue->store(lane, home, onDevice);
+  }
 }
 
 void Store::requireSoundDisk() {

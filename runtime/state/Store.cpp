@@ -161,7 +161,7 @@ void Store::declare(ir::Buffer buffer, std::function<void(std::byte *)> initiali
 
 Store::Entry &Store::entryFor(const ir::Buffer &buffer) {
   if (buffer.role == Role::Gradient)
-    declare(buffer, [](std::byte *) {});
+    declare(buffer.whole(), [](std::byte *) {});
   return entries.at({buffer.role, buffer.name});
 }
 
@@ -313,7 +313,7 @@ void Store::arrange(llvm::ArrayRef<ir::Buffer> buffers) {
   std::map<const Entry *, Bytes> wanted;
   for (const ir::Buffer &buffer : buffers)
     if (buffer.resident && buffer.role != Role::Constant)
-      wanted[&entryFor(buffer)] = *buffer.resident;
+      wanted[&entryFor(buffer)] = *buffer.resident - buffer.offsetInWhole();
   for (auto &[key, entry] : entries)
     if (entry.buffer.resident && !wanted.contains(&entry))
       leaveDevice(entry);
@@ -369,7 +369,7 @@ Memory Store::hostCopy(const ir::Buffer &buffer) {
     pool.device().synchronize();
   moveToHost(entry);
   entry.staysPlain = true;
-  return entry.host.data;
+  return {entry.host.data, entry.host.data.get() + buffer.offsetInWhole().count};
 }
 
 Store::Place Store::placeOf(const std::string &parameter) {

@@ -22,5 +22,11 @@ TEST(OpInfo, NothingIsKnownOfAnotherLibrarysOperator) {
   EXPECT_EQ(opInfo("mylib::mm").traits, 0U);
 }
 
+TEST(OpInfo, AListedOperatorOfAnotherLibraryGoesByItsWholeName) {
+  EXPECT_TRUE(opInfo("bitsandbytes.gemm_4bit").has(kMatrixUnits));
+  EXPECT_EQ(opInfo("bitsandbytes.gemm_4bit").trial, TrialValues::Codes);
+  EXPECT_EQ(opInfo("mylib.gemm_4bit").traits, 0U);
+}
+
 } // namespace
 } // namespace memopt::ir
