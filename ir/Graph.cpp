@@ -91,8 +91,8 @@ void dropUnusedBuffers(Graph &graph) {
   std::vector<BufferId> renumbered(graph.buffers.size(), -1);
   std::vector<Buffer> kept;
   for (size_t id = 0; id < used.size(); ++id) {
-    // A resident buffer holds its range even in a plan that never touches it.
-    if (!used[id] && !graph.buffers[id].resident)
+    // A resident buffer holds its range even in a plan that never touches it, and a whole needs its parts.
+    if (!used[id] && !graph.buffers[id].resident && !graph.buffers[id].part)
       continue;
     renumbered[id] = static_cast<BufferId>(kept.size());
     kept.push_back(std::move(graph.buffers[id]));

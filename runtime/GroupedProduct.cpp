@@ -64,7 +64,7 @@ void multiplyPart(const at::Tensor &left, const at::Tensor &right, const at::Ten
   }
 }
 
-TORCH_LIBRARY(experts, library) {
+TORCH_LIBRARY_FRAGMENT(experts, library) {
   constexpr c10::DispatchKey kAnyDevice = c10::DispatchKey::CompositeExplicitAutograd;
   library.def("read_bounds(Tensor ends, int count) -> Tensor[]");
   library.impl("read_bounds", torch::dispatch(kAnyDevice, TORCH_FN(readBounds)));

@@ -88,11 +88,13 @@ void Placer::obeyShares() {
           all += problem.room(buffer);
         }
     for (BufferIndex buffer : buffers) {
-      forced[buffer] = before + scaled(problem.room(buffer), 0.5) < scaled(all, 1 - *offloaded);
-      before += problem.room(buffer);
+      if (problem.buffers[buffer].continues)
+        continue;
+      const Bytes room = problem.roomOfWhole(buffer);
+      for (BufferIndex part : partsOf(problem.buffers, buffer))
+        forced[part] = before + scaled(room, 0.5) < scaled(all, 1 - *offloaded);
+      before += room;
     }
-    for (BufferIndex buffer : buffers)
-      forced[buffer] = forced[*partsOf(problem.buffers, buffer).begin()];
   };
   obey(problem.offloadedWeights, &Buffer::weights);
   obey(problem.offloadedState, &Buffer::optimizerState);
@@ -112,8 +114,7 @@ Residents Placer::chooseResidents(const PlacementChoice &choice) const {
       const auto wanted = llvm::make_filter_range(groups[index].buffers, isWanted);
       Bytes end = residents.end;
       for (BufferIndex buffer : wanted)
-        for (BufferIndex part : partsOf(problem.buffers, buffer))
-          end += problem.room(part);
+        end += problem.roomOfWhole(buffer);
       if (end > choice.resident)
         continue;
       for (BufferIndex buffer : wanted)

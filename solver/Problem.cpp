@@ -15,6 +15,10 @@ llvm::iota_range<BufferIndex> partsOf(const std::vector<Buffer> &buffers, Buffer
   return llvm::seq(first, end);
 }
 
+Bytes Problem::roomOfWhole(BufferIndex part) const {
+  return sumOf(partsOf(buffers, part), [&](BufferIndex each) { return room(each); });
+}
+
 Bytes Problem::ownRoom(CallIndex call) const {
   return sumOf(calls[call].uses, [&](const Use &use) { return room(use.buffer); });
 }

@@ -110,6 +110,7 @@ struct Problem {
 
   /// The room that `buffer` takes in the arena.
   Bytes room(BufferIndex buffer) const { return aligned(buffers[buffer].size); }
+  Bytes roomOfWhole(BufferIndex part) const;
 
   /// The room that the buffers of one call take together.
   Bytes ownRoom(CallIndex call) const;

@@ -70,6 +70,9 @@ constexpr Bytes kCheckedOnHost{16 << 20}, kCheckedOnDevice{256 << 10};
 /// A time that took longer than this to measure is kept on disk.
 constexpr std::chrono::milliseconds kWorthKeeping{20};
 
+/// Raise it when calls are timed in another way, so that the times on disk are measured again.
+constexpr const char *kTimingVersion = "2";
+
 bool isSameResult(const ProfiledResult &a, const ProfiledResult &b) {
   return a.kind == b.kind && a.view == b.view && a.size == b.size;
 }
@@ -420,10 +423,14 @@ Profile Profiler::run(const ir::Graph &graph, const ir::Node &call, const std::s
   // Host memory must not be unpinned under a running kernel, even when one has thrown.
   const auto drain = llvm::make_scope_exit([this] { device.drain(); });
 
-  std::vector<at::Tensor> operands = observer.makeOperands(call);
-  for (size_t index = 0; index < operands.size(); ++index)
-    if (isOnHost(graph, call.operands[index]))
-      operands[index] = operands[index].cpu();
+  const std::vector<at::Tensor> filled = observer.makeOperands(call);
+  std::vector<at::Tensor> operands = filled;
+  const auto copyHostValues = [&] {
+    for (size_t index = 0; index < operands.size(); ++index)
+      if (isOnHost(graph, call.operands[index]))
+        operands[index] = filled[index].cpu();
+  };
+  copyHostValues();
   const auto arguments = [&] {
     return op.bind(call, where(), [&](size_t index) { return operands[index]; });
   };
@@ -454,6 +461,7 @@ Profile Profiler::run(const ir::Graph &graph, const ir::Node &call, const std::s
   if (needsSecondTrial(call)) {
     for (const auto &[buffer, values] : observer.contents)
       fillForSecondTrial(values, call, buffer);
+    copyHostValues();
     try {
       const Profile other = observer.observe(call, operands, arguments(), callOn);
       // Only of native kernels is it known that the second values are the worst.
@@ -499,7 +507,8 @@ Seconds Profiler::estimateTime(const ir::Node &call, const Profile &profile) con
 /// observed.
 Seconds Profiler::measureTime(const ir::Node &call, const std::string &signature,
                               llvm::function_ref<void()> runOnce, Seconds coldTime) const {
-  const std::string key = device.name() + TORCH_VERSION + std::to_string(at::get_num_threads()) + signature;
+  const std::string key =
+      kTimingVersion + device.name() + TORCH_VERSION + std::to_string(at::get_num_threads()) + signature;
   if (double kept = 0; llvm::to_float(readCached("times", key).value_or("none"), kept) && kept > 0)
     return Seconds(kept);
   const auto start = std::chrono::steady_clock::now();

@@ -72,11 +72,10 @@ void fillGroupEnds(const at::Tensor &values, const ir::Node &call, ir::BufferId 
   const int64_t count = std::min(ir::elementCount(*view), values.numel());
   const bool isPart = call.op == ir::kMultiplyGroups; // It has only some groups, and starts with a 0.
   const int64_t groups = isPart ? call.arguments[3].integer : count;
-  constexpr int64_t kGroupAlignment = 16; // Some kernels need it.
+  const int64_t step = isPart ? 1 : 16; // Some of LibTorch's kernels need aligned groups.
   std::vector<int32_t> ends(count);
   for (int64_t index = isPart ? 1 : 0, group = 1; index < count; ++index, ++group)
-    ends[index] =
-        static_cast<int32_t>((balanced ? total * group / groups : total) / kGroupAlignment * kGroupAlignment);
+    ends[index] = static_cast<int32_t>((balanced ? divideUp(total * group, groups) : total) / step * step);
   values.narrow(0, values.numel() - count, count)
       .copy_(runtime::tensorAt(ends.data(), ir::flatView(0, ir::Access::Read, ir::DType::I32, count),
                                c10::kCPU));

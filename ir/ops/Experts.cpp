@@ -24,7 +24,7 @@ bool isGroupedProduct(const Node &call) {
   const Operand &stack = right.sizes.size() == 3 ? right : *result;
   return left.sizes.size() == 2 && right.sizes.size() + result->sizes.size() == 5 &&
          stack.sizes.size() == 3 && ends.sizes == Shape{stack.sizes[0]} && left.dtype == result->dtype &&
-         elementCount(*result) > 0 && elementCount(stack) > 0;
+         elementCount(stack) > 0;
 }
 
 bool isWholeStack(const Graph &graph, const Operand &view) {

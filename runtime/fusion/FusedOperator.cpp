@@ -72,7 +72,7 @@ void runBoxed(const c10::OperatorHandle &, torch::jit::Stack *stack) {
 }
 
 // A program may have no input to take its device from.
-TORCH_LIBRARY(fused, library) {
+TORCH_LIBRARY_FRAGMENT(fused, library) {
   library.def("run(Tensor[] inputs, str program, float[] scalars, Device device) -> Tensor[]");
   library.impl("run", torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd,
                                       torch::CppFunction::makeFromBoxedFunction<&runBoxed>()));

@@ -62,7 +62,7 @@ at::Tensor decodeWeights(const at::Tensor &codes, const at::Tensor &scales, int6
   return values;
 }
 
-TORCH_LIBRARY(weights, library) {
+TORCH_LIBRARY_FRAGMENT(weights, library) {
   library.def("decode(Tensor codes, Tensor scales, int kind, int count, ScalarType dtype) -> Tensor");
   library.impl("decode",
                torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(decodeWeights)));

@@ -137,9 +137,28 @@ def loads(rows=48):
     ]
 
 
-def test_a_cut_stack_may_be_resident(device):
-    model, _ = train_both(two_stacks(), loads(), device, budget="1900KiB", offload_parameters=0.99)
-    assert {"resident=" in line for line in parts_of(model)} == {True, False}
+@pytest.mark.parametrize(("share", "residents"), [(0.99, 0), (0.97, 8), (0.8, 8)])
+def test_a_cut_stack_is_resident_whole_or_not_at_all(share, residents, device):
+    """The small one is 3% of the weights."""
+    model, _ = train_both(two_stacks(), loads(), device, budget="1900KiB", offload_parameters=share)
+    assert sum("resident=" in line for line in parts_of(model)) == residents
+
+
+def test_an_empty_batch_needs_no_whole_stack(device):
+    model = optimize(two_stacks(), loads()[0], device, budget="1900KiB")
+    with torch.no_grad():
+        assert call(model, (torch.empty(0, 32), torch.zeros(16, dtype=torch.int32)), device).shape == (
+            0,
+            1024,
+        )
+
+
+@pytest.mark.parametrize("name", ["experts", "fused", "weights"])
+def test_a_user_may_name_an_operator_library_as_mem_opt_does(name):
+    library = torch.library.Library(name, "DEF")
+    library.define("twice(Tensor x) -> Tensor")
+    library.impl("twice", lambda x: 2 * x, "CPU")
+    assert getattr(torch.ops, name).twice(torch.ones(())) == 2
 
 
 def test_a_stack_that_is_used_twice_sums_its_gradients(device):

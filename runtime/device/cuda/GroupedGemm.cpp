@@ -5,10 +5,12 @@
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/CUDADataType.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/Event.h>
 #include <c10/cuda/CUDAGuard.h>
 
 #include <algorithm>
 #include <dlfcn.h>
+#include <list>
 
 namespace memopt::runtime {
 namespace {
@@ -45,6 +47,22 @@ std::optional<Layout> layoutOf(const at::Tensor &matrix) {
 uintptr_t addressAt(const at::Tensor &tensor, int64_t dim, int64_t index) {
   return reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) +
          index * tensor.stride(dim) * tensor.element_size();
+}
+
+/// A small copy from pageable memory does not queue behind prefetches. The driver may read it later, though.
+void upload(std::vector<uintptr_t> addresses, const at::Tensor &table) {
+  struct Copy {
+    std::vector<uintptr_t> source;
+    c10::Event end{c10::kCUDA};
+  };
+  thread_local std::list<Copy> pending;
+  pending.remove_if([](const Copy &copy) { return copy.end.query(); });
+  Copy &copy = pending.emplace_back(Copy{std::move(addresses)});
+  const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+  check(cudaMemcpyAsync(table.mutable_data_ptr(), copy.source.data(), table.nbytes(), cudaMemcpyHostToDevice,
+                        stream),
+        "copying the addresses of experts");
+  copy.end.record(stream.unwrap());
 }
 
 } // namespace
@@ -84,9 +102,7 @@ bool multiplyGroupsAtOnce(const at::Tensor &left, const at::Tensor &right, c10::
     out.zero_();
 
   auto **onGpu = static_cast<void **>(table.mutable_data_ptr());
-  check(cudaMemcpyAsync(static_cast<void *>(onGpu), addresses.data(), table.nbytes(), cudaMemcpyHostToDevice,
-                        c10::cuda::getCurrentCUDAStream()),
-        "copying the addresses of experts");
+  upload(std::move(addresses), table);
   const auto each = [count](auto value) { return std::vector<decltype(value)>(count, value); };
   const cudaDataType type = at::cuda::ScalarTypeToCudaDataType(out.scalar_type());
   const cublasStatus_t status = gemm(
