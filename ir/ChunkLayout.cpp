@@ -10,9 +10,6 @@
 namespace memopt::ir {
 namespace {
 
-/// Keeps a piece aligned in every array of its state, the narrowest having two bytes per element.
-constexpr int64_t kPieceElements = kAlignment.count / 2;
-
 /// A shard is a whole number of these, so that it cuts no element and no cache line.
 constexpr int64_t kShardBytes = 64;
 

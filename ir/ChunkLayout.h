@@ -9,6 +9,9 @@
 
 namespace memopt::ir {
 
+/// Keeps a piece aligned in every array of its state, the narrowest having two bytes per element.
+inline constexpr int64_t kPieceElements = kAlignment.count / 2;
+
 /// A run of one parameter's elements whose optimizer state lies together in one buffer.
 struct Piece {
   int64_t first = 0, count = 0;      ///< Elements of the parameter.

@@ -61,15 +61,20 @@ Error runConstants(Graph &graph, PassContext &context) {
   return Error::success();
 }
 
+/// Whether `split` has cut something, into calls that no kernel refuses. If not, `graph` stays as it was.
+bool trySplit(Graph &graph, const PassContext &context, llvm::function_ref<bool(Graph &)> split) {
+  bool hasCut = false;
+  std::optional<Graph> cut = rewritten(graph, context, [&](Graph &changed) { hasCut = split(changed); });
+  if (!cut || !hasCut)
+    return false;
+  graph = std::move(*cut);
+  return true;
+}
+
 Error runSplitAttention(Graph &graph, PassContext &context) {
   if (context.tiles && !context.tiles->attention)
     return Error::success();
-  bool hasCut = false;
-  std::optional<Graph> split =
-      rewritten(graph, context, [&](Graph &changed) { hasCut = splitAttention(changed); });
-  if (split && hasCut)
-    graph = std::move(*split);
-  else if (context.tiles)
+  if (!trySplit(graph, context, splitAttention) && context.tiles)
     context.tiles = TileCounts{};
   return Error::success();
 }
@@ -150,12 +155,8 @@ Error runChunk(Graph &graph, PassContext &context) {
 Error runSplitExperts(Graph &graph, PassContext &context) {
   if (context.tiles && !context.tiles->experts)
     return Error::success();
-  bool hasCut = false;
-  std::optional<Graph> split = rewritten(
-      graph, context, [&](Graph &changed) { hasCut = splitExperts(changed, context.request.machine); });
-  if (split && hasCut)
-    graph = std::move(*split);
-  else if (context.tiles)
+  const auto split = [&](Graph &changed) { return splitExperts(changed, context.request.machine); };
+  if (!trySplit(graph, context, split) && context.tiles)
     context.tiles->experts = false;
   return Error::success();
 }

@@ -1,5 +1,6 @@
 #include "ir/ops/Experts.h"
 
+#include "ir/ChunkLayout.h"
 #include "ir/Editing.h"
 
 #include <numeric>
@@ -33,9 +34,8 @@ bool isWholeStack(const Graph &graph, const Operand &view) {
 }
 
 int64_t expertsPerPart(const Operand &stack) {
-  // A part starts at an aligned address even in an array of two bytes for each element.
-  constexpr int64_t kElements = kAlignment.count / 2;
-  const int64_t experts = stack.sizes[0], step = kElements / std::gcd(stack.strides[0], kElements);
+  // A part starts where a piece of optimizer state may.
+  const int64_t experts = stack.sizes[0], step = kPieceElements / std::gcd(stack.strides[0], kPieceElements);
   return std::min(experts, roundUp(divideUp(experts, kMostParts), step));
 }
 
