@@ -390,8 +390,11 @@ void Compiler::lendScratch() {
 frontend::Captured Compiler::captureStep(const Inputs &inputs, const StepKind &kind) {
   frontend::Captured captured = capture(inputs, kind.how);
   if (store.layout().chunks.empty()) {
-    ir::ChunkLayout layout =
-        ir::layOutChunks(captured.graph, std::nullopt, slotCountFor(options), store.readableFromFiles());
+    std::map<std::string, ir::Operand> views;
+    for (const frontend::ModelTensor &tensor : state)
+      views[tensor.state.name] = tensor.state.view;
+    ir::ChunkLayout layout = ir::layOutChunks(captured.graph, std::nullopt, slotCountFor(options),
+                                              store.readableFromFiles(), views);
     roomForPlans = std::max(kPlansPerCall * std::ssize(captured.graph.nodes) - kPlansInOverhead, Bytes{});
     if (profiler->absentGpu) {
       store.setLayout(withExcessOnDisk(std::move(layout), captured.graph));

@@ -95,23 +95,35 @@ void placeMembers(Chunk &chunk, const ChunkLayout &layout, bool overlapping) {
 
 /// What the calls of a graph do with a parameter.
 struct Usage {
-  bool written = false;
+  bool used = false, written = false;
   /// It is a convolution's, which was profiled aligned, and might otherwise take another workspace.
   bool wantsAlignment = false;
   int64_t partElements = 0;
 };
 
-std::vector<Usage> usagesIn(const Graph &graph) {
+int64_t partElementsOf(const Operand &stack) {
+  return expertsPerPart(stack) < stack.sizes[0] ? expertsPerPart(stack) * stack.strides[0] : 0;
+}
+
+std::vector<Usage> usagesIn(const Graph &graph, const std::map<std::string, Operand> &views) {
   std::vector<Usage> usages(graph.buffers.size());
   for (const Node &node : graph.nodes) {
     for (const Operand &operand : node.operands) {
+      usages[operand.buffer].used = true;
       usages[operand.buffer].written |= operand.changes();
       usages[operand.buffer].wantsAlignment |= operand.sizes.size() > 2;
     }
-    if (!isGroupedProduct(node) || !isWholeStack(graph, node.operands[1]))
+    if (isGroupedProduct(node) && isWholeStack(graph, node.operands[1]))
+      usages[node.operands[1].buffer].partElements = partElementsOf(node.operands[1]);
+  }
+  for (BufferId id = 0; id < std::ssize(usages); ++id) {
+    const auto found = views.find(graph.buffers[id].name);
+    if (usages[id].used || found == views.end())
       continue;
-    if (const Operand &stack = node.operands[1]; expertsPerPart(stack) < stack.sizes[0])
-      usages[stack.buffer].partElements = expertsPerPart(stack) * stack.strides[0];
+    Operand view = found->second;
+    view.buffer = id;
+    if (isWholeStack(graph, view) && elementCount(view) > 0)
+      usages[id].partElements = partElementsOf(view);
   }
   return usages;
 }
@@ -153,9 +165,9 @@ Bytes ChunkLayout::gradientBytes(bool wide) const {
 Bytes ChunkLayout::optimizerBytes() const { return sumOf(chunks, &Chunk::optimizerBytes); }
 
 ChunkLayout layOutChunks(const Graph &graph, std::optional<Bytes> chunkSize, int slotCount,
-                         const std::set<std::string> &apart) {
+                         const std::set<std::string> &apart, const std::map<std::string, Operand> &views) {
   const Bytes limit = chunkSize.value_or(defaultChunkSize(graph));
-  const std::vector<Usage> usages = usagesIn(graph);
+  const std::vector<Usage> usages = usagesIn(graph, views);
   ChunkLayout layout{.chunkSize = limit, .slotCount = slotCount};
   std::map<std::pair<std::optional<WeightFormat>, bool>, size_t> open;
   const auto addChunk = [&](std::optional<WeightFormat> format) {

@@ -4,6 +4,7 @@
 
 #include "ir/Graph.h"
 
+#include <map>
 #include <numeric>
 #include <set>
 
@@ -84,9 +85,11 @@ struct ChunkLayout {
 
 /// Lays out every parameter buffer of `graph`, unused ones last. A chunk holds about `chunkSize` bytes of
 /// weights, or one larger parameter; by default that follows from the size of the model. Those named
-/// in `apart` share no chunk with others.
+/// in `apart` share no chunk with others. `views` has parameters' shapes by name, since one that `graph` does
+/// not use may be a stack of experts in a later graph.
 ChunkLayout layOutChunks(const Graph &graph, std::optional<Bytes> chunkSize = std::nullopt, int slotCount = 2,
-                         const std::set<std::string> &apart = {});
+                         const std::set<std::string> &apart = {},
+                         const std::map<std::string, Operand> &views = {});
 
 /// Gives 8-bit slots to the trained parameters with these names.
 void encodeSlots(ChunkLayout &layout, const std::set<std::string> &names);

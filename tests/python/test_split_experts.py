@@ -53,6 +53,18 @@ def test_stock_models_train_in_less_than_one_stack(name, device):
     assert parts_of(model)
 
 
+def test_stacks_are_cut_although_the_first_call_does_not_reach_them(device):
+    eager, model = experts().to(device), optimize(experts(), None, device, budget=STACK_BYTES)
+    ids = DATA[0]["labels"].to(device)
+    for each in model, eager:
+        optimizer = adamw(each)
+        for _ in range(2):
+            each(inputs_embeds=each.get_input_embeddings()(ids), labels=ids).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same_state(model, eager)
+
+
 def test_a_stack_stays_whole_if_it_fits_or_results_must_be_exact(device):
     assert not parts_of(optimize(experts(), DATA[0], device))
     assert smallest_budget(experts(), DATA[0], device, exact=True) > STACK_BYTES
