@@ -93,6 +93,10 @@ void Model::loadState(const NamedTensors &values) {
   });
 }
 
+std::vector<std::string> Model::updatedNames() const {
+  return guarded([&] { return engine::updatedNames(alive(impl)); });
+}
+
 NamedTensors Model::optimizerState() {
   return guarded([&] { return engine::optimizerState(alive(impl)); });
 }

@@ -68,6 +68,15 @@ void loadState(Session &model, const NamedTensors &values) {
   }
 }
 
+std::vector<std::string> updatedNames(const Session &model) {
+  const std::vector<int64_t> steps = model.control->history().steps;
+  std::vector<std::string> names;
+  for (int32_t index = 0; index < std::ssize(steps); ++index)
+    if (steps[index] > 0)
+      names.push_back(model.names().ofTrained(index));
+  return names;
+}
+
 NamedTensors optimizerState(Session &model, Bytes reserve) {
   if (model.options.infer)
     return NamedTensors{};

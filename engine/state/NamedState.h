@@ -8,6 +8,7 @@
 namespace memopt::engine {
 
 void loadState(Session &model, const NamedTensors &values);
+std::vector<std::string> updatedNames(const Session &model);
 /// The copies leave `reserve` of the host's memory free.
 NamedTensors optimizerState(Session &model, Bytes reserve = {});
 void loadOptimizerState(Session &model, const NamedTensors &values);

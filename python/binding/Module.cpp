@@ -443,6 +443,7 @@ void bindModel(py::module_ &module) {
           },
           Unlocked())
       .def("load_state", &Model::loadState, Unlocked())
+      .def("updated_names", &Model::updatedNames)
       .def("optimizer_state", &Model::optimizerState, Unlocked())
       .def("load_optimizer_state", &Model::loadOptimizerState, Unlocked())
       .def("save_checkpoint", &Model::saveCheckpoint, Unlocked())

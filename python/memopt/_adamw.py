@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 from memopt._composite import is_wrapper
 from memopt._errors import Error
-from memopt._moments import leave_inside, stored_parameters, take_over
+from memopt._moments import offer_checkpoint, settle, stored_parameters, take_over
 from memopt._optimizers import update_fused, with_moments
 from memopt._signals import held
 from memopt._store import Store
@@ -82,6 +82,8 @@ class AdamW(torch.optim.Optimizer):
         except Exception:
             self.param_groups.pop()
             raise
+        added = self.param_groups[-1]["params"]
+        offer_checkpoint(self, [each for each in added if isinstance(each, StoredParameter)])
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -128,15 +130,16 @@ class AdamW(torch.optim.Optimizer):
         before = dict(self.state)
         try:
             for number, parameter in zip(numbers, parameters, strict=True):
-                self.state[parameter] = state_dict["state"].get(number, {})
-            take_over(self, self._store, parameters, replaces=True)
+                self.state[parameter] = dict(state_dict["state"].get(number, {}))
+            settle(self, self._store, take_over(self, self._store, parameters))
         except BaseException:
             self.state.clear()
             self.state.update(before)
             raise
+        loaded = {parameter: state for parameter, state in self.state.items() if state}
         # The base class would move the moments to the device.
         super().load_state_dict({"state": {}, "param_groups": groups})
-        leave_inside(self, parameters)
+        self.state.update(loaded)
 
 
 def check_group(group: dict[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -88,6 +88,9 @@ class Optimizers:
         self._kinds: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()  # Oldest first.
         self._known = NO_SETTINGS  # Those of the last steps, or of a checkpoint.
         self._is_resuming = False  # No step has followed the loading of those.
+
+    def __iter__(self) -> Iterator[Optimizer]:
+        return iter(list(self._kinds))
 
     def add(self, optimizer: Optimizer, *, is_adam: bool = False) -> None:
         """`optimizer` has got another group. After a load, that takes the checkpoint's settings."""

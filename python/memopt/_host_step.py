@@ -8,15 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from memopt import _moments
+from memopt._moments import master_type, move_to_host, stored_parameters
 from memopt._signals import held
 from memopt._store import Store
 from memopt._stored import StoredParameter
-
-
-def master_type(parameter: StoredParameter) -> torch.dtype:
-    is_narrow = parameter.dtype in (torch.bfloat16, torch.float16)
-    return torch.float32 if is_narrow and parameter.store.has_masters else parameter.dtype
 
 
 def exchange(first: Tensor, second: Tensor) -> None:
@@ -34,15 +29,13 @@ class HostStep:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._stores = _moments.stored_parameters(optimizer)
+        self._stores = stored_parameters(optimizer)
         self._parked: dict[StoredParameter, Tensor] = {}  # What each one is outside the step.
         self._versions: dict[StoredParameter, tuple[Tensor, int]] = {}  # Of the gradients.
         self._loss = None
 
     def run(self, step: Callable[..., Any], closure: Callable[[], Any] | None) -> Any:
         """Calls `step`, with a closure if there is one."""
-        for store, parameters in self._stores.items():
-            _moments.give_up(store, parameters)
         if closure is None and self._skips():
             return None
         may_overflow = [each for each in self._stores if closure and each.skips_overflows]
@@ -86,8 +79,7 @@ class HostStep:
                 if key in store.gradients.names:
                     copy.grad = gradient = store.gradients.read(key).to(copy.dtype)
                     self._versions[parameter] = gradient, gradient._version
-                state = self._optimizer.state.get(parameter, {})  # Some make it along with themselves.
-                state |= {name: value.cpu() for name, value in state.items() if isinstance(value, Tensor)}
+                move_to_host(self._optimizer.state.get(parameter, {}))  # Some make it along with themselves.
                 exchange(parameter, copy)
                 self._parked[parameter] = copy
 

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from memopt import _C
 from memopt._adamw import AdamW
 from memopt._errors import Error
 from memopt._operators import new_tensors_on_host
-from memopt._optimizers import Adopted, adopt
+from memopt._optimizers import Adopted, adopt, is_fused
 from memopt._sources._call import CACHES
 from memopt._sources._patching import Patches
 from memopt._sources._pointers import REFUSAL
@@ -31,6 +31,7 @@ from memopt._stored import StoredGradient, StoredParameter, StoredTensor
 ORIGINALS = WeakIdKeyDictionary()  # For each parameter that has been copied, a reference to the store.
 CACHE_OWNERS = WeakIdKeyDictionary()  # For each key-value cache, a reference to the source that filled it.
 TORCHAO_QUANTIZER = "transformers.quantizers.quantizer_torchao"
+LIGHTNING_MOVERS = "lightning.fabric.utilities.optimizer", "lightning_fabric.utilities.optimizer"
 
 
 def wrap(owner: Any, name: str, new: Callable[..., Any]) -> None:
@@ -74,6 +75,8 @@ def add_param_group(old: Callable[..., None], optimizer: Optimizer, *args: Any, 
     has_stored = any(isinstance(each, StoredParameter) for each in optimizer.param_groups[-1]["params"])
     if has_stored:
         install_in_trainer_if_used()
+        for name in filter(sys.modules.__contains__, LIGHTNING_MOVERS):
+            install_in_lightning(name)
     if has_stored and not isinstance(optimizer, AdamW):
         adopt(optimizer)
 
@@ -143,6 +146,17 @@ def install_in_torchao_quantizer() -> None:
         wrap(quantizer, "flatten_tensor_state_dict", flatten)
 
 
+@functools.cache
+def install_in_lightning(module: str) -> None:
+    """After `fit` it would copy all moments to the host, which may have no room for them twice."""
+
+    def move(old: Callable[..., None], optimizer: Optimizer, device: torch.device) -> None:
+        if not isinstance(optimizer, Adopted | AdamW):
+            old(optimizer, device)
+
+    wrap(sys.modules[module], "_optimizer_to_device", move)
+
+
 def install_in_trainer_if_used() -> None:
     """Importing it takes seconds. Before it resumes, it makes an optimizer or loads the weights."""
     if hasattr(sys.modules.get("transformers.trainer"), "Trainer"):
@@ -175,10 +189,9 @@ def install_in_trainer() -> None:
 def loading_to_host(optimizer: Any) -> Iterator[None]:
     """Moments that the runtime takes stay in their file until then. Any others live on the host anyway."""
     optimizer = getattr(optimizer, "optimizer", optimizer)  # accelerate wraps it.
-    is_fused = isinstance(optimizer, AdamW) or (isinstance(optimizer, Adopted) and optimizer._is_fused())
 
     def load(old: Callable[..., Any], file: Any, **options: Any) -> Any:
-        maps = is_fused and os.path.basename(file).startswith("optimizer")
+        maps = is_fused(optimizer) and os.path.basename(file).startswith("optimizer")
         loaded = old(file, **options | {"map_location": "cpu", "mmap": maps})
         if maps:  # The runtime then drops each one's pages once it has read them.
             _C.WeightLoader("").adopt([each for each in tree_leaves(loaded) if isinstance(each, Tensor)])
@@ -187,5 +200,7 @@ def loading_to_host(optimizer: Any) -> Iterator[None]:
     with Patches() as patches:
         patches.replace(torch, "load", load)
         yield
-    for state in optimizer.state.values() if is_fused else ():  # Trainer may write that file again.
-        state.update(tree_map_only(Tensor, Tensor.clone, dict(state)))
+    for state in (
+        optimizer.state.values() if is_fused(optimizer) else ()
+    ):  # Trainer may write that file again.
+        state.update({name: value.clone() for name, value in state.items() if type(value) is Tensor})

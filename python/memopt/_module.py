@@ -11,6 +11,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
+from memopt import _checkpoints
 from memopt._composite import is_wrapper, rewrapped
 from memopt._errors import Error
 from memopt._integrations import install_in_trainer_if_used
@@ -118,7 +119,7 @@ class OptimizedModule(nn.Module):
     def save_checkpoint(self, folder: str | os.PathLike[str]) -> None:
         """Replaces the checkpoint in `folder`, whole or not at all. Only between updates."""
         self._source.require_first_parameters()
-        self._source.store.optimizers.save(self._source.store.model, os.fspath(folder))
+        _checkpoints.save(self._source.store, os.fspath(folder))
 
     @held
     def load_checkpoint(self, folder: str | os.PathLike[str], *, settings: bool = True) -> int:
@@ -128,9 +129,7 @@ class OptimizedModule(nn.Module):
         """
         self._source.require_first_parameters()
         store = self._source.store
-        store.make_trainable([key for key, each in store.parameters.items() if each.requires_grad])
-        store.optimizers.load(store.model, os.fspath(folder), with_settings=settings)
-        store.owners, store.has_moments = {}, True
+        _checkpoints.load(store, os.fspath(folder), with_settings=settings)
         self._source.restore_attributes()
         return store.model.steps()
 

@@ -1,11 +1,13 @@
 """The state of an optimizer whose update the runtime makes.
 
-The runtime has one set of moments for each parameter. They are those of the optimizer that stepped last. Any
-other has its own in its `state`, on the host, until it steps again.
+The runtime has one set of moments for each parameter, and the optimizer's `state` has stored tensors that
+stand for them. Whatever else is found there at a step, such as moments that have been read, replaced or
+removed, is given to the runtime first.
 """
 
+import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,25 +15,47 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from memopt._store import Store
-from memopt._stored import StoredParameter
+from memopt._stored import Data, StoredParameter, StoredTensor
+
+State = dict[str, Any]  # A parameter's entry in the optimizer's `state`.
+Moments = dict[str, Tensor]  # Host copies, by the runtime's names.
 
 
-class StateInside(dict[str, Tensor]):
-    """A parameter's entry in the optimizer's `state`. Asking it for a value brings that state to the host."""
+class Moment(Data):
+    """The values of a moment or a step count. Asking for them brings all of the model's to the host."""
 
-    def __init__(self, optimizer: Optimizer, parameter: StoredParameter) -> None:
-        self._optimizer, self._parameter = weakref.ref(optimizer), parameter
+    def __init__(self, parameter: StoredParameter, slot: str) -> None:
+        self.store, self.key, self.slot = parameter.store, parameter.key, slot
+        layout = ((), ()) if slot == "step" else (parameter.shape, parameter.stride())
+        dtype = torch.float32 if slot == "step" else master_type(parameter)
+        self.layout = torch.empty_strided(*layout, dtype=dtype, device="meta")
+        self.on_host: Tensor | None = None
 
-    def __missing__(self, name: str) -> Tensor:
-        if (optimizer := self._optimizer()) is not None:
-            store = self._parameter.store
-            give_up(store, [each for each in stored_parameters(optimizer)[store] if owns(optimizer, each)])
-            if not isinstance(state := optimizer.state[self._parameter], StateInside):
-                return state[name]
-        raise KeyError(name)
+    @property
+    def values(self) -> Tensor:  # type: ignore[override]
+        if self.on_host is None:
+            bring_to_host(self.store.moments_inside, self.store.moments())
+        assert self.on_host is not None
+        return self.on_host
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return dict, ()
+    @torch.inference_mode(False)
+    def among(self, moments: Moments) -> Tensor:
+        found = moments.get(f"{self.key}.{self.slot}")
+        if found is not None and (found.dtype, found.stride()) == (self.layout.dtype, self.layout.stride()):
+            return found
+        made = torch.zeros_like(self.layout, device="cpu")
+        return made if found is None else made.copy_(found)
+
+
+def master_type(parameter: StoredParameter) -> torch.dtype:
+    is_narrow = parameter.dtype in (torch.bfloat16, torch.float16)
+    return torch.float32 if is_narrow and parameter.store.has_masters else parameter.dtype
+
+
+def bring_to_host(inside: Iterable[Moment], moments: Moments) -> None:
+    for moment in list(inside):
+        moment.on_host = moment.among(moments)
+        moment.store.moments_inside.discard(moment)
 
 
 def stored_parameters(optimizer: Optimizer) -> dict[Store, list[StoredParameter]]:
@@ -43,75 +67,123 @@ def stored_parameters(optimizer: Optimizer) -> dict[Store, list[StoredParameter]
     return found
 
 
-def names_of(optimizer: Optimizer) -> dict[str, str]:
+def slots_of(optimizer: Optimizer) -> dict[str, str]:
     """The runtime's name for each entry of a parameter's state."""
     if isinstance(optimizer, torch.optim.SGD):
         return {"momentum_buffer": "exp_avg"}
     return {name: name for name in ("step", "exp_avg", "exp_avg_sq")}
 
 
-def owns(optimizer: Optimizer, parameter: StoredParameter) -> bool:
-    """Moments that come from a checkpoint are anyone's. The caller may have reset its `state`."""
-    owner = parameter.store.owners.get(parameter.key)
-    return owner is None or (owner() is optimizer and isinstance(optimizer.state.get(parameter), StateInside))
+def without_momentum(optimizer: Optimizer) -> set[int]:
+    """The ids of the parameters for which SGD keeps no state."""
+    groups = (group for group in optimizer.param_groups if group.get("momentum") == 0)
+    return {id(each) for group in groups for each in group["params"]}
 
 
-def copy_out(optimizer: Optimizer, parameters: Iterable[StoredParameter], moments: dict[str, Tensor]) -> None:
-    groups = optimizer.param_groups
-    stateless = {id(each) for group in groups if group.get("momentum") == 0 for each in group["params"]}
-    for parameter in parameters:
-        if f"{parameter.key}.step" in moments and id(parameter) not in stateless:
-            state = {name: moments[f"{parameter.key}.{ours}"] for name, ours in names_of(optimizer).items()}
-            if "step" in state:
-                state["step"] = state["step"].float().reshape(())
-            optimizer.state[parameter] = state
-        else:
-            optimizer.state.pop(parameter, None)
+def moment_of(value: object, parameter: StoredParameter, slot: str) -> Moment | None:
+    """If `value` is all of that one, inside the runtime or not."""
+    if not isinstance(value, StoredTensor) or value.views or not isinstance(moment := value.shared, Moment):
+        return None
+    return (
+        moment if (moment.store, moment.key, moment.slot) == (parameter.store, parameter.key, slot) else None
+    )
+
+
+def is_inside(state: State, parameter: StoredParameter, slots: dict[str, str]) -> bool:
+    for name, slot in slots.items():
+        moment = moment_of(state.get(name), parameter, slot)
+        if moment is None or moment.on_host is not None:
+            return False
+    return True
+
+
+def plain(value: Any, moments_of: Callable[[Store], Moments]) -> Any:
+    """A host tensor for a stored one, which stays where it is."""
+    if not isinstance(value, StoredTensor):
+        return value
+    if isinstance(moment := value.shared, Moment) and moment.on_host is None:
+        return value.view_in(moment.among(moments_of(moment.store)))
+    return value.mirror()
+
+
+def plain_state(optimizer: Optimizer) -> dict[Tensor, State]:
+    moments_of, stateless = functools.cache(Store.moments), without_momentum(optimizer)
+    return {
+        parameter: {name: plain(value, moments_of) for name, value in state.items()}
+        for parameter, state in optimizer.state.items()
+        if isinstance(parameter, StoredParameter) and state and id(parameter) not in stateless
+    }
+
+
+def move_to_host(state: State) -> None:
+    for name, value in state.items():
+        if isinstance(value, Tensor):
+            state[name] = value.mirror() if isinstance(value, StoredTensor) else value.cpu()
 
 
 def leave_inside(optimizer: Optimizer, parameters: Iterable[StoredParameter]) -> None:
+    """The runtime has this optimizer's moments. Tensors that stood for them before do so again."""
     for parameter in parameters:
-        if not isinstance(optimizer.state.get(parameter), StateInside):
-            optimizer.state[parameter] = StateInside(optimizer, parameter)
+        state, store = optimizer.state[parameter], parameter.store
+        for name, slot in slots_of(optimizer).items():
+            if (moment := moment_of(state.get(name), parameter, slot)) is None:
+                moment = Moment(parameter, slot)
+                device = torch.device("cpu") if slot == "step" else store.device
+                key = f"{parameter.key}.{name}"
+                state[name] = StoredTensor.shaped(moment.layout, device, store=store, key=key, shared=moment)
+            moment.on_host = None
+            store.moments_inside.add(moment)
 
 
-def take_over(
-    optimizer: Optimizer, store: Store, parameters: list[StoredParameter], *, replaces: bool = False
-) -> None:
-    """Gives the runtime this optimizer's moments. With `replaces`, even those that it has from it already."""
-    moved = [each for each in parameters if replaces or not owns(optimizer, each)]
-    with_state = [each.key for each in moved if optimizer.state.get(each)]
-    store.make_trainable(with_state)
-    if moved and (store.has_moments or with_state):
-        keys = {each.key for each in moved}
-        has_others = any(key not in keys or owner() is not optimizer for key, owner in store.owners.items())
-        moments = store.moments() if has_others else {}
-        kept = {name: value for name, value in moments.items() if name.rpartition(".")[0] not in keys}
-        for parameter in moved:
-            state = optimizer.state.get(parameter, {})
-            own = {
-                ours: state[name] for name, ours in names_of(optimizer).items() if state.get(name) is not None
-            }
-            if own:
-                own["step"] = torch.tensor(int(own.get("step", 1)))
-            kept |= {f"{parameter.key}.{name}": value for name, value in own.items()}
-        store.model.load_optimizer_state(list(kept.items()))
-        store.has_moments = True
-        for parameter in moved:
-            if (owner := owner_of(parameter)) and owner is not optimizer:
-                copy_out(owner, [parameter], moments)
-    leave_inside(optimizer, parameters)
+def offer_checkpoint(optimizer: Optimizer, parameters: Iterable[StoredParameter]) -> None:
+    """A checkpoint's moments are in the `state` of every optimizer, until one of them takes them."""
+    leave_inside(optimizer, [each for each in parameters if each.key in each.store.unclaimed])
+
+
+def take_over(optimizer: Optimizer, store: Store, parameters: list[StoredParameter]) -> list[StoredParameter]:
+    """Gives the runtime this optimizer's state. Returns the parameters whose state may need `settle`."""
+    slots, stateless, updated = slots_of(optimizer), without_momentum(optimizer), store.updated_keys()
+    unsettled: list[StoredParameter] = []
+    given: dict[str, State] = {}
+    for parameter in parameters:
+        key, state = parameter.key, optimizer.state.get(parameter, {})
+        if is_inside(state, parameter, slots):
+            continue
+        own = {slot: state[name] for name, slot in slots.items() if state.get(name) is not None}
+        keeps_none = id(parameter) in stateless and store.owner_of(key) is optimizer
+        if own or (key in updated and not keeps_none):
+            given[key] = own
+        if own or (key in store.trainable and id(parameter) not in stateless):
+            unsettled.append(parameter)
+    if given:
+        replace_moments(store, given, keeps_others=not updated <= given.keys())
+    if claimed := [each for each in parameters if each.key in store.unclaimed]:
+        store.unclaimed -= {each.key for each in claimed}
+        for other in store.optimizers:
+            for parameter in claimed if other.state is not optimizer.state else ():
+                if any(isinstance(each, StoredTensor) for each in other.state.get(parameter, {}).values()):
+                    del other.state[parameter]
     store.owners.update(dict.fromkeys((each.key for each in parameters), weakref.ref(optimizer)))
+    return unsettled
 
 
-def owner_of(parameter: StoredParameter) -> Optimizer | None:
-    owner = parameter.store.owners.get(parameter.key, lambda: None)()
-    return owner if owner is not None and owns(owner, parameter) else None
+def replace_moments(store: Store, given: dict[str, State], *, keeps_others: bool) -> None:
+    """`given` has values by parameter and slot. Tensors that stood for the old ones go on with those."""
+    store.make_trainable([key for key, own in given.items() if own])
+    moments_of = functools.cache(Store.moments)
+    if displaced := [moment for moment in store.moments_inside if moment.key in given]:
+        bring_to_host(displaced, moments_of(store))
+    moments = moments_of(store) if keeps_others else {}
+    kept = {name: value for name, value in moments.items() if name.rpartition(".")[0] not in given}
+    for key, own in given.items():
+        values = {slot: plain(value, moments_of) for slot, value in own.items()}
+        if values:
+            values["step"] = torch.tensor(int(values.get("step", 1)))
+        kept |= {f"{key}.{slot}": value for slot, value in values.items()}
+    store.model.load_optimizer_state(list(kept.items()))
 
 
-def give_up(store: Store, parameters: list[StoredParameter]) -> None:
-    """Moves their moments to the `state` of the optimizers whose they are."""
-    owned = [(owner, each) for each in parameters if (owner := owner_of(each))]
-    moments = store.moments() if owned else {}
-    for owner, parameter in owned:
-        copy_out(owner, [parameter], moments)
+def settle(optimizer: Optimizer, store: Store, parameters: list[StoredParameter]) -> None:
+    """Follows `take_over`. As eagerly, a parameter has no state before its first update."""
+    updated = store.updated_keys() if parameters else set()
+    leave_inside(optimizer, [each for each in parameters if each.key in updated])

@@ -17,11 +17,12 @@ from torch.optim import Optimizer
 
 from memopt import _moments
 from memopt._errors import Error
-from memopt._host_step import HostStep, master_type
-from memopt._moments import stored_parameters
+from memopt._groups import has_clip
+from memopt._host_step import HostStep
+from memopt._moments import master_type, stored_parameters
 from memopt._signals import held
 from memopt._store import Store
-from memopt._stored import StoredParameter
+from memopt._stored import StoredParameter, StoredTensor
 
 Group = dict[str, Any]
 UNFUSED = "amsgrad", "maximize", "differentiable", "nesterov", "dampening"
@@ -41,28 +42,27 @@ def update_fused(
     optimizer: Optimizer, store: Store, parameters: list[StoredParameter], clip: float
 ) -> tuple[float, bool, float]:
     """Returns the gradients' norm, whether the update was skipped, and the loss scale."""
-    _moments.take_over(optimizer, store, parameters)
+    unsettled = _moments.take_over(optimizer, store, parameters)
     for group in optimizer.param_groups:
         keys = [
             each.key for each in group["params"] if isinstance(each, StoredParameter) and each.store is store
         ]
         store.model.set_hyperparameters(keys, **hyperparameters_of(optimizer, group))
     store.model.set_clip(clip)
-    store.has_moments = True
-    return store.model.update([each.key for each in parameters])
+    outcome = store.model.update([each.key for each in parameters])
+    _moments.settle(optimizer, store, unsettled)
+    return outcome
 
 
 @contextlib.contextmanager
 def with_moments(optimizer: Optimizer) -> Iterator[None]:
     """For a while, its `state` has host copies of what the runtime holds for it."""
-    own = {
-        store: [each for each in parameters if _moments.owns(optimizer, each)]
-        for store, parameters in stored_parameters(optimizer).items()
-    }
-    before = dict(optimizer.state)
+    before, copies = dict(optimizer.state), _moments.plain_state(optimizer)
     try:
-        for store, parameters in own.items():
-            _moments.copy_out(optimizer, parameters, store.moments())
+        for parameter in before:
+            if isinstance(parameter, StoredParameter):
+                del optimizer.state[parameter]
+        optimizer.state.update(copies)
         yield
     finally:
         optimizer.state.clear()
@@ -121,6 +121,9 @@ class Adopted(Optimizer):
     def step(self, *args: Any, **kwargs: Any) -> Any:
         stores = stored_parameters(self)
         if not stores:  # Another optimizer's step has put them on the host.
+            for state in self.state.values():
+                if any(isinstance(value, StoredTensor) for value in state.values()):
+                    _moments.move_to_host(state)
             return self._plain_step(*args, **kwargs)
         for store in stores:
             store.optimizers.note_step(self)
@@ -161,7 +164,7 @@ class Adopted(Optimizer):
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
         load_on_host(self, functools.partial(super().load_state_dict, *args, **kwargs))
         for store, parameters in stored_parameters(self).items() if self._is_fused() else ():
-            _moments.take_over(self, store, parameters, replaces=True)
+            _moments.settle(self, store, _moments.take_over(self, store, parameters))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         with with_moments(self) if self._is_fused() else contextlib.nullcontext():
@@ -189,3 +192,11 @@ def adopt(optimizer: Optimizer) -> None:
     except Error:
         optimizer.param_groups.pop()
         raise
+    if is_fused(optimizer):
+        added = optimizer.param_groups[-1]["params"]
+        _moments.offer_checkpoint(optimizer, [each for each in added if isinstance(each, StoredParameter)])
+
+
+def is_fused(optimizer: Optimizer) -> bool:
+    """Whether the runtime makes its update."""
+    return has_clip(optimizer) or (isinstance(optimizer, Adopted) and optimizer._is_fused())

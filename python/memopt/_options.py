@@ -96,6 +96,7 @@ class Settings:
         options: dict[str, Any] = {**DEFAULTS, **given}
         self.select: Callable[[Any], Any] | None = options["select"]
         self.static: bool | None = options["static"]
+        self.infer: bool = options["infer"]
         self.notice: Callable[[str], None] = options["notice"]
         self.device = find_device(options["device"])
         options["device"] = self.device.type

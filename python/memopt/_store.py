@@ -6,12 +6,12 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
 
-from memopt import _C
+from memopt import _C, _ties
 from memopt._deferred import DeferredResults
 from memopt._errors import Error
 from memopt._gradients import Gradients, gradient_place
@@ -20,7 +20,21 @@ from memopt._mirrors import Mirrors
 from memopt._options import Settings
 from memopt._signals import held
 
-READS = frozenset({"tensor", "state", "optimizer_state", "gradient", "gradient_names", "gradient_norm"})
+if TYPE_CHECKING:
+    from memopt._moments import Moment
+
+READS = frozenset(
+    {
+        "tensor",
+        "state",
+        "optimizer_state",
+        "updated_names",
+        "quantized_names",
+        "gradient",
+        "gradient_names",
+        "gradient_norm",
+    }
+)
 CHANGE_WEIGHTS = frozenset({"update", "load_state", "load_checkpoint", "load_optimizer_state", "unfreeze"})
 NARROW_TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
@@ -34,6 +48,7 @@ class Store:
             settings.has_masters,
             settings.is_sharded,
         )
+        self.can_train = not settings.infer
         self.skips_overflows = settings.amp == "fp16"
         self._quantizes = settings.quantizes
         self._notice = settings.notice
@@ -45,8 +60,10 @@ class Store:
         self.parameters: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
         self.rebuilds = 0
         self.before_backward: Callable[[], Callable[[], None] | None] = lambda: None
-        self.has_moments = False
-        self.owners: dict[str, weakref.ref[torch.optim.Optimizer]] = {}  # Of the parameters' moments.
+        self.moments_inside: weakref.WeakSet[Moment] = weakref.WeakSet()
+        self.owners: dict[str, weakref.ref[torch.optim.Optimizer]] = {}  # The last to step each parameter.
+        self.unclaimed: set[str] = set()  # Their moments are a checkpoint's, and no optimizer's yet.
+        self.ties: weakref.WeakSet[_ties.Tie] = weakref.WeakSet()
         self.adamw: Callable[[], Any] = lambda: None  # The last `memopt.AdamW`, if it still exists.
         self.optimizers = Optimizers(self.parameters)
         self.spill = settings.spill
@@ -154,9 +171,9 @@ class Store:
         self._writes = {}
         try:
             yield
-            self.model.load_state(list(self._writes.items()))
         finally:
-            self._writes = None
+            writes, self._writes = self._writes, None
+        self.model.load_state(list(writes.items()))
 
     def weights(self, only_rank0: bool, dtype: torch.dtype | None) -> dict[str, Tensor]:
         if self._gathered and "weights" in self._gathered and dtype is None:
@@ -166,7 +183,20 @@ class Store:
     def moments(self) -> dict[str, Tensor]:
         if self._gathered and "moments" in self._gathered:
             return dict(self._gathered["moments"])
-        return dict(self.model.optimizer_state()) if self.has_moments else {}
+        return dict(self.model.optimizer_state())
+
+    def updated_keys(self) -> set[str]:
+        """The parameters that have moments."""
+        return set(self.model.updated_names())
+
+    def owner_of(self, key: str) -> torch.optim.Optimizer | None:
+        return self.owners.get(key, lambda: None)()
+
+    def keeping_ties(self, method: str, args: Any) -> contextlib.AbstractContextManager[None]:
+        if not self.ties or method not in ("update", "load_state"):
+            return contextlib.nullcontext()
+        changes = dict.fromkeys(self.gradients.names & set(args[0])) if method == "update" else dict(args[0])
+        return _ties.keeping(self, list(self.ties), changes)
 
     @property
     def is_gathered(self) -> bool:
@@ -198,7 +228,7 @@ class ModelInTurn:
         store = self._store
         for results in list(store.deferred) if method in CHANGE_WEIGHTS else ():
             results.compute_if_possible()
-        with store.turn:
+        with store.turn, store.keeping_ties(method, args):
             if method == "tensor":
                 store.mirrors.write_back(args[0])
             elif method == "gradient":

@@ -19,6 +19,7 @@ from memopt._errors import Error
 from memopt._gradients import gradient_place
 from memopt._mirrors import Original
 from memopt._store import NARROW_TYPES, Store
+from memopt._ties import Tie
 
 View = Callable[[Tensor], Tensor]
 
@@ -33,6 +34,7 @@ class Data:
 
     values: Tensor | None = None
     master: Tensor | None = None  # More precise ones.
+    tie: Tie | None = None
 
 
 class StoredTensor(Tensor):
@@ -148,9 +150,15 @@ class StoredTensor(Tensor):
             self.shared.values = copy
             return
         self._leave_views_behind()
-        if isinstance(value, StoredTensor) and (master := value.read_master()) is not None:
-            value = value.view_in(master)
-        self._write(value.detach().to("cpu", copy=True))
+        master = value.read_master() if isinstance(value, StoredTensor) else None
+        precise = value.view_in(master) if isinstance(value, StoredTensor) and master is not None else value
+        self._write(precise.detach().to("cpu", copy=True))
+        if isinstance(value, StoredTensor) and self.is_of_parameter and value.is_of_parameter:
+            self.shared.tie = Tie(self, value.alias(value))
+
+    @property
+    def is_of_parameter(self) -> bool:
+        return self.is_in_store and not isinstance(self, StoredGradient) and self.key in self.store.parameters
 
     def _leave_views_behind(self) -> None:
         old, self.shared = weakref.ref(self.shared), Data()

@@ -14,6 +14,7 @@ from memopt._errors import Error
 from memopt._module import OptimizedModule
 from memopt._report import Snapshots, convert
 from memopt._signals import held
+from memopt._stored import StoredTensor
 
 
 class MemoryTracker:
@@ -68,7 +69,8 @@ class MemoryTracker:
                 self._track_module(value)
             elif isinstance(value, torch.optim.Optimizer):
                 state = tree_leaves(list(value.state.values()))
-                tracker.track_optimizer_state([item for item in state if isinstance(item, Tensor)])
+                own = [item for item in state if not isinstance(item, StoredTensor)]
+                tracker.track_optimizer_state([item for item in own if isinstance(item, Tensor)])
                 self._cleanup.enter_context(value.register_step_pre_hook(lambda *_: tracker.enter_update()))
                 self._cleanup.enter_context(value.register_step_post_hook(lambda *_: tracker.leave()))
             elif isinstance(value, Tensor):

@@ -435,6 +435,7 @@ TEST_P(Loop, GoesOnFromNamedWeightsAndOptimizerState) {
     }
   };
   compare(train, logitsAlone);
+  EXPECT_EQ(subject->model.updatedNames().size(), reference->parameters.size());
   const NamedTensors moments = subject->model.optimizerState();
   EXPECT_EQ(moments.size(), 3 * reference->parameters.size());
   EXPECT_EQ(named(moments, "table.step").item<int64_t>(), 2);
@@ -442,6 +443,7 @@ TEST_P(Loop, GoesOnFromNamedWeightsAndOptimizerState) {
 
   Subject other(Net(4, 64, 99).tensors, options, logitsAlone, Net::batch(0));
   EXPECT_TRUE(other.model.optimizerState().empty());
+  EXPECT_TRUE(other.model.updatedNames().empty());
   other.model.loadState(subject->state());
   other.model.loadOptimizerState(moments);
   EXPECT_THAT(

@@ -46,13 +46,15 @@ def test_it_trains_saves_and_resumes_as_it_does_eagerly(name, mode, device):
         *(train(one, batches(), device, optimizer=each) for one, each in zip(pair, optimizers, strict=True))
     )
     assert_close(*(each.state_dict()["state"] for each in optimizers))
-    assert any(optimizers[0].state.values()) == (name in ON_HOST)
+    kinds = {type(value) for state in optimizers[0].state.values() for value in state.values()}
+    assert (torch.Tensor in kinds) == (name in ON_HOST)
 
     resumed = optimize(mlp(), None, device, mode=mode)
     resumed.load_state_dict(pair[0].state_dict())
     optimizer = ALL[name](resumed.parameters())
     optimizer.load_state_dict(copy.deepcopy(optimizers[0].state_dict()))
-    assert all(value.is_cpu for state in optimizer.state.values() for value in state.values())
+    values = [value for state in optimizer.state.values() for value in state.values()]
+    assert all(value.is_cpu for value in values if type(value) is torch.Tensor)
     train(resumed, batches(), device, optimizer=optimizer)
     train(pair[1], batches(), device, optimizer=optimizers[1])
     assert_same_state(resumed, pair[1])

@@ -134,8 +134,11 @@ public:
   /// state, stay. An unknown name or a wrong shape changes nothing.
   void loadState(const NamedTensors &values);
 
-  /// Host copies, for each parameter that has been updated, under its first name: NAME.step (one int64) and
-  /// NAME.exp_avg and NAME.exp_avg_sq, or for SGD NAME.momentum_buffer.
+  /// The first names of the parameters that have been updated, and so have optimizer state.
+  std::vector<std::string> updatedNames() const;
+
+  /// Host copies, for each of those: NAME.step (one int64) and NAME.exp_avg and NAME.exp_avg_sq, or for SGD
+  /// NAME.momentum_buffer.
   NamedTensors optimizerState();
 
   /// Replaces the optimizer's state with one in that form. A parameter that it leaves out starts afresh.
