@@ -183,7 +183,7 @@ Compiled Compiler::compile(const Inputs &inputs, const StepKind &kind, const std
     try {
       compiled = solveMovingToDisk({std::move(captured), 1, kind, profiler->largestUsable});
     } catch (const TooLarge &large) {
-      refuseBudget(recording ? large.footprint : footprintOfAllUses(inputs, kind, large.footprint));
+      refuseBudget(footprintOfAllUses(inputs, kind, large.footprint, recording));
     }
   }
   compiled->captureTime = Clock::now() - start - compiled->planTime;
@@ -224,18 +224,23 @@ Rewriter Compiler::rewriterFor(frontend::Captured captured, const StepKind &kind
 }
 
 /// The largest of `own` and the footprints of the other plans that training on this batch may need: to
-/// accumulate gradients, and to evaluate.
+/// accumulate gradients, and to evaluate. The call of a `recording` cannot be made again for the latter.
 passes::Footprint Compiler::footprintOfAllUses(const Inputs &inputs, const StepKind &kind,
-                                               passes::Footprint own) {
+                                               passes::Footprint own, const frontend::Recording *recording) {
   if (!kind.how.train)
     return own;
   const bool loops = kind.how.seeded.has_value();
-  std::vector<StepKind> others{kindOf(options.loss && !loops ? Purpose::Loss : Purpose::Forward, options)};
+  std::vector<StepKind> others;
+  if (!recording)
+    others.push_back(kindOf(options.loss && !loops ? Purpose::Loss : Purpose::Forward, options));
   if (loops && !kind.update.accumulate)
     others.emplace_back(kind).update.accumulate = true;
   for (const StepKind &other : others) {
     try {
-      Rewriter rewriter = rewriterFor(captureStep(inputs, other), other);
+      frontend::Captured captured = recording ? recording->captured() : captureStep(inputs, other);
+      if (recording)
+        profiler->complete(captured.graph);
+      Rewriter rewriter = rewriterFor(std::move(captured), other);
       if (const passes::Footprint footprint = rewriter.exactFootprint(); footprint.minimum > own.minimum)
         own = footprint;
     } catch (const Failure &) { // NOLINT(bugprone-empty-catch): no budget would give that use a plan.

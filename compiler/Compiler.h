@@ -120,7 +120,8 @@ private:
   void record(const std::function<void()> &freeArena, llvm::function_ref<void()> work);
   bool keepInFp32(const frontend::WeightUses &uses);
   void dropSources();
-  passes::Footprint footprintOfAllUses(const Inputs &inputs, const StepKind &kind, passes::Footprint own);
+  passes::Footprint footprintOfAllUses(const Inputs &inputs, const StepKind &kind, passes::Footprint own,
+                                       const frontend::Recording *recording);
   /// The device must be active.
   frontend::Captured captureStep(const Inputs &inputs, const StepKind &kind);
   /// That of the arena, if it lies in the host's memory.

@@ -54,15 +54,19 @@ def test_stock_models_train_in_less_than_one_stack(name, device):
 
 
 def test_stacks_are_cut_although_the_first_call_does_not_reach_them(device):
-    eager, model = experts().to(device), optimize(experts(), None, device, budget=STACK_BYTES)
-    ids = DATA[0]["labels"].to(device)
-    for each in model, eager:
-        optimizer = adamw(each)
+    def train_on_embeddings(model):
+        optimizer, ids = adamw(model), DATA[0]["labels"].to(device)
         for _ in range(2):
-            each(inputs_embeds=each.get_input_embeddings()(ids), labels=ids).loss.backward()
+            model(inputs_embeds=model.get_input_embeddings()(ids), labels=ids).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-    assert_same_state(model, eager)
+        return model
+
+    with pytest.raises(memopt.BudgetError, match="experts") as refusal:
+        train_on_embeddings(optimize(experts(), None, device, budget=STACK_BYTES // 8))
+    assert refusal.value.minimum_bytes < STACK_BYTES
+    model = optimize(experts(), None, device, budget=refusal.value.minimum_bytes)
+    assert_same_state(train_on_embeddings(model), train_on_embeddings(experts().to(device)))
 
 
 def test_a_stack_stays_whole_if_it_fits_or_results_must_be_exact(device):
