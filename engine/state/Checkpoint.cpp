@@ -300,7 +300,7 @@ private:
       } else {
         from.training->read(name + kStepSuffix, 0, &history.steps[index], sizeof(int64_t));
       }
-      if (history.steps[index] < 0 || history.steps[index] > manifest.steps)
+      if (history.steps[index] < 0)
         throw Failure("the checkpoint in " + folder + " is damaged: the step count of " + name + " is wrong");
       if (!hasSlots(store.tensor(ir::Role::Parameter, name)))
         fresh = name;

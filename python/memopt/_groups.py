@@ -3,7 +3,7 @@
 import json
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -14,6 +14,7 @@ from memopt import _C
 from memopt._errors import Error
 
 Group = dict[str, Any]
+MomentKinds = dict[str, str | None]
 # The entry of a saved group that tells whose it is: the kind of optimizer, and how many of that kind were
 # made after it for the same parameters.
 MADE_BY = "made_by"
@@ -28,6 +29,8 @@ class GroupSettings:
 
     groups: list[Group]
     clip: float | None
+    # The parameters whose moments are not Adam's: "SGD", or None if its momentum was 0.
+    moments: MomentKinds = field(default_factory=dict)
 
     @classmethod
     def of_checkpoint(cls, folder: str) -> Self:
@@ -35,7 +38,8 @@ class GroupSettings:
         parameters, clip, extra = _C.checkpoint_settings(folder)
         try:
             saved = json.loads(extra)
-            return cls([{MADE_BY: [ADAM, 0]} | group for group in saved["param_groups"]], saved["clip"])
+            groups = [{MADE_BY: [ADAM, 0]} | group for group in saved["param_groups"]]
+            return cls(groups, saved["clip"], saved.get("moments", {}))
         except (ValueError, KeyError, TypeError):
             groups = [values | {"params": [name], MADE_BY: [ADAM, 0]} for name, values in parameters.items()]
             return cls(groups, clip or None)
@@ -45,7 +49,7 @@ class GroupSettings:
             {key: value for key, value in group.items() if key != "param_names" and is_storable(value)}
             for group in self.groups
         ]
-        return json.dumps({"param_groups": groups, "clip": self.clip}, default=float)
+        return json.dumps({"param_groups": groups, "clip": self.clip, "moments": self.moments}, default=float)
 
     def over(self, older: "GroupSettings") -> "GroupSettings":
         """These settings, and the older ones of all other parameters."""
@@ -86,6 +90,7 @@ class Optimizers:
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
         self._parameters = parameters
         self._kinds: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()  # Oldest first.
+        self.newer: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # Than the last step.
         self._known = NO_SETTINGS  # Those of the last steps, or of a checkpoint.
         self._is_resuming = False  # No step has followed the loading of those.
 
@@ -97,6 +102,7 @@ class Optimizers:
         is_adam = is_adam or isinstance(optimizer, torch.optim.Adam)
         before = {each: self._made_by(each) for each in self._kinds} if self._is_resuming else {}
         self._kinds[optimizer] = ADAM if is_adam else type(optimizer).__qualname__
+        self.newer.add(optimizer)
         if self._is_resuming:
             # An older optimizer for the same parameters has had this one's settings, for want of a younger.
             displaced = [each for each, made_by in before.items() if self._made_by(each) != made_by]
@@ -108,18 +114,22 @@ class Optimizers:
     def note_step(self, optimizer: Optimizer) -> None:
         """A checkpoint has these settings if it is saved when the optimizer no longer exists."""
         self._is_resuming = False
+        self.newer.clear()
         self._known = self._settings_of([optimizer] if optimizer in self._kinds else []).over(self._known)
 
-    def save(self, model: _C.Model, folder: str) -> None:
-        model.save_checkpoint(folder, self._settings_of(self._kinds).over(self._known).as_text())
+    def save(self, model: _C.Model, folder: str, moments: MomentKinds) -> None:
+        settings = replace(self._settings_of(self._kinds).over(self._known), moments=moments)
+        model.save_checkpoint(folder, settings.as_text())
 
-    def load(self, model: _C.Model, folder: str, *, with_settings: bool) -> None:
+    def load(self, model: _C.Model, folder: str, *, with_settings: bool) -> MomentKinds:
         """Groups that do not match the checkpoint's are refused before anything changes."""
-        settings = GroupSettings.of_checkpoint(folder) if with_settings else NO_SETTINGS
+        saved = GroupSettings.of_checkpoint(folder)
+        settings = saved if with_settings else NO_SETTINGS
         changes = [pair for each in self._kinds for pair in self._changes(settings, each, each.param_groups)]
         model.load_checkpoint(folder)
         self._known, self._is_resuming = settings, True
         self._restore(changes, self._kinds)
+        return saved.moments
 
     def _names_in(self, *groups: Group) -> list[str]:
         named = ((getattr(each, "key", ""), each) for group in groups for each in group["params"])

@@ -74,6 +74,10 @@ class HostStep:
     @held
     def _enter(self) -> None:
         for store, parameters in self._stores.items():
+            store.ties.refuse_training_both(
+                store.gradients.names.intersection(each.key for each in parameters)
+            )
+        for store, parameters in self._stores.items():
             for parameter, (key, weight) in zip(parameters, self._weights(store), strict=True):
                 copy = nn.Parameter(weight, parameter.requires_grad)
                 if key in store.gradients.names:
@@ -89,9 +93,9 @@ class HostStep:
         for parameter, copy in copies.items():
             exchange(parameter, copy)
         for store in {parameter.store for parameter in copies}:
-            store.model.load_state(
-                [(each.key, copy.detach()) for each, copy in copies.items() if each.store is store]
-            )
+            own = [each for each in copies if each.store is store]
+            own.sort(key=versions.__contains__)  # Of two that share their data, the trained one counts.
+            store.model.load_state([(each.key, copies[each].detach()) for each in own])
         for parameter, (given, version) in versions.items():
             gradients, gradient = parameter.store.gradients, copies[parameter].grad
             if gradient is None:

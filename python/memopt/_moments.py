@@ -19,6 +19,11 @@ from memopt._stored import Data, StoredParameter, StoredTensor
 
 State = dict[str, Any]  # A parameter's entry in the optimizer's `state`.
 Moments = dict[str, Tensor]  # Host copies, by the runtime's names.
+# The runtime's name for each entry of a parameter's state.
+SLOTS = {
+    "Adam": {name: name for name in ("step", "exp_avg", "exp_avg_sq")},
+    "SGD": {"momentum_buffer": "exp_avg"},
+}
 
 
 class Moment(Data):
@@ -67,11 +72,8 @@ def stored_parameters(optimizer: Optimizer) -> dict[Store, list[StoredParameter]
     return found
 
 
-def slots_of(optimizer: Optimizer) -> dict[str, str]:
-    """The runtime's name for each entry of a parameter's state."""
-    if isinstance(optimizer, torch.optim.SGD):
-        return {"momentum_buffer": "exp_avg"}
-    return {name: name for name in ("step", "exp_avg", "exp_avg_sq")}
+def kind_of(optimizer: Optimizer) -> str:
+    return "SGD" if isinstance(optimizer, torch.optim.SGD) else "Adam"
 
 
 def without_momentum(optimizer: Optimizer) -> set[int]:
@@ -107,11 +109,11 @@ def plain(value: Any, moments_of: Callable[[Store], Moments]) -> Any:
 
 
 def plain_state(optimizer: Optimizer) -> dict[Tensor, State]:
-    moments_of, stateless = functools.cache(Store.moments), without_momentum(optimizer)
+    moments_of = functools.cache(Store.moments)
     return {
         parameter: {name: plain(value, moments_of) for name, value in state.items()}
         for parameter, state in optimizer.state.items()
-        if isinstance(parameter, StoredParameter) and state and id(parameter) not in stateless
+        if isinstance(parameter, StoredParameter) and state
     }
 
 
@@ -125,7 +127,8 @@ def leave_inside(optimizer: Optimizer, parameters: Iterable[StoredParameter]) ->
     """The runtime has this optimizer's moments. Tensors that stood for them before do so again."""
     for parameter in parameters:
         state, store = optimizer.state[parameter], parameter.store
-        for name, slot in slots_of(optimizer).items():
+        store.moment_kinds[parameter.key] = kind = kind_of(optimizer)
+        for name, slot in SLOTS[kind].items():
             if (moment := moment_of(state.get(name), parameter, slot)) is None:
                 moment = Moment(parameter, slot)
                 device = torch.device("cpu") if slot == "step" else store.device
@@ -136,13 +139,31 @@ def leave_inside(optimizer: Optimizer, parameters: Iterable[StoredParameter]) ->
 
 
 def offer_checkpoint(optimizer: Optimizer, parameters: Iterable[StoredParameter]) -> None:
-    """A checkpoint's moments are in the `state` of every optimizer, until one of them takes them."""
-    leave_inside(optimizer, [each for each in parameters if each.key in each.store.unclaimed])
+    """A checkpoint's moments are in the `state` of every optimizer of their kind, until one takes them."""
+    leave_inside(optimizer, [each for each in parameters if is_on_offer(each, optimizer)])
+
+
+def is_on_offer(parameter: StoredParameter, optimizer: Optimizer) -> bool:
+    store, key = parameter.store, parameter.key
+    return key in store.unclaimed and store.moment_kinds[key] == kind_of(optimizer)
+
+
+def claim_checkpoint(optimizer: Optimizer, store: Store, parameters: list[StoredParameter]) -> None:
+    """The other optimizers that they were offered to start afresh."""
+    for parameter in (each for each in parameters if is_on_offer(each, optimizer)):
+        for other in store.optimizers:
+            state = other.state.get(parameter, {})
+            is_offered = any(isinstance(value, StoredTensor) for value in state.values())
+            if is_offered and state is not optimizer.state.get(parameter):
+                del other.state[parameter]
+    store.unclaimed.difference_update(each.key for each in parameters)
 
 
 def take_over(optimizer: Optimizer, store: Store, parameters: list[StoredParameter]) -> list[StoredParameter]:
     """Gives the runtime this optimizer's state. Returns the parameters whose state may need `settle`."""
-    slots, stateless, updated = slots_of(optimizer), without_momentum(optimizer), store.updated_keys()
+    slots, stateless, updated = SLOTS[kind_of(optimizer)], without_momentum(optimizer), store.updated_keys()
+    if store.unclaimed:
+        claim_checkpoint(optimizer, store, parameters)
     unsettled: list[StoredParameter] = []
     given: dict[str, State] = {}
     for parameter in parameters:
@@ -150,19 +171,13 @@ def take_over(optimizer: Optimizer, store: Store, parameters: list[StoredParamet
         if is_inside(state, parameter, slots):
             continue
         own = {slot: state[name] for name, slot in slots.items() if state.get(name) is not None}
-        keeps_none = id(parameter) in stateless and store.owner_of(key) is optimizer
+        keeps_none = id(parameter) in stateless and key not in store.moment_kinds
         if own or (key in updated and not keeps_none):
             given[key] = own
         if own or (key in store.trainable and id(parameter) not in stateless):
             unsettled.append(parameter)
     if given:
         replace_moments(store, given, keeps_others=not updated <= given.keys())
-    if claimed := [each for each in parameters if each.key in store.unclaimed]:
-        store.unclaimed -= {each.key for each in claimed}
-        for other in store.optimizers:
-            for parameter in claimed if other.state is not optimizer.state else ():
-                if any(isinstance(each, StoredTensor) for each in other.state.get(parameter, {}).values()):
-                    del other.state[parameter]
     store.owners.update(dict.fromkeys((each.key for each in parameters), weakref.ref(optimizer)))
     return unsettled
 
@@ -181,6 +196,7 @@ def replace_moments(store: Store, given: dict[str, State], *, keeps_others: bool
             values["step"] = torch.tensor(int(values.get("step", 1)))
         kept |= {f"{key}.{slot}": value for slot, value in values.items()}
     store.model.load_optimizer_state(list(kept.items()))
+    store.moment_kinds = {key: kind for key, kind in store.moment_kinds.items() if key not in given}
 
 
 def settle(optimizer: Optimizer, store: Store, parameters: list[StoredParameter]) -> None:

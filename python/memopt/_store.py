@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import Tensor
 
-from memopt import _C, _ties
+from memopt import _C
 from memopt._deferred import DeferredResults
 from memopt._errors import Error
 from memopt._gradients import Gradients, gradient_place
@@ -19,9 +19,11 @@ from memopt._groups import Optimizers
 from memopt._mirrors import Mirrors
 from memopt._options import Settings
 from memopt._signals import held
+from memopt._ties import Ties
 
 if TYPE_CHECKING:
     from memopt._moments import Moment
+    from memopt._stored import StoredParameter
 
 READS = frozenset(
     {
@@ -57,13 +59,14 @@ class Store:
         self.deferred: weakref.WeakSet[DeferredResults] = weakref.WeakSet()
         self.holds_results = True  # The budget has had room to compute those.
         self.trainable: set[str] = set()  # The parameters that the runtime can give gradients.
-        self.parameters: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
+        self.parameters: weakref.WeakValueDictionary[str, StoredParameter] = weakref.WeakValueDictionary()
         self.rebuilds = 0
         self.before_backward: Callable[[], Callable[[], None] | None] = lambda: None
         self.moments_inside: weakref.WeakSet[Moment] = weakref.WeakSet()
         self.owners: dict[str, weakref.ref[torch.optim.Optimizer]] = {}  # The last to step each parameter.
+        self.moment_kinds: dict[str, str] = {}  # "Adam" or "SGD", for each parameter that has moments.
         self.unclaimed: set[str] = set()  # Their moments are a checkpoint's, and no optimizer's yet.
-        self.ties: weakref.WeakSet[_ties.Tie] = weakref.WeakSet()
+        self.ties = Ties()
         self.adamw: Callable[[], Any] = lambda: None  # The last `memopt.AdamW`, if it still exists.
         self.optimizers = Optimizers(self.parameters)
         self.spill = settings.spill
@@ -186,17 +189,20 @@ class Store:
         return dict(self.model.optimizer_state())
 
     def updated_keys(self) -> set[str]:
-        """The parameters that have moments."""
+        """The parameters that the runtime has a step count for."""
         return set(self.model.updated_names())
 
     def owner_of(self, key: str) -> torch.optim.Optimizer | None:
         return self.owners.get(key, lambda: None)()
 
     def keeping_ties(self, method: str, args: Any) -> contextlib.AbstractContextManager[None]:
-        if not self.ties or method not in ("update", "load_state"):
+        if not self.ties or method not in ("update", "load_state", "load_checkpoint"):
             return contextlib.nullcontext()
-        changes = dict.fromkeys(self.gradients.names & set(args[0])) if method == "update" else dict(args[0])
-        return _ties.keeping(self, list(self.ties), changes)
+        if method == "update":
+            self.ties.refuse_training_both(keys := [key for key in args[0] if key in self.gradients.names])
+        else:
+            keys = [key for key, _ in args[0]] if method == "load_state" else list(self.parameters)
+        return self.ties.following(keys)
 
     @property
     def is_gathered(self) -> bool:

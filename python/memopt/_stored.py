@@ -154,7 +154,7 @@ class StoredTensor(Tensor):
         precise = value.view_in(master) if isinstance(value, StoredTensor) and master is not None else value
         self._write(precise.detach().to("cpu", copy=True))
         if isinstance(value, StoredTensor) and self.is_of_parameter and value.is_of_parameter:
-            self.shared.tie = Tie(self, value.alias(value))
+            self.shared.tie = Tie(self, value)
 
     @property
     def is_of_parameter(self) -> bool:

@@ -2,11 +2,10 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
 
 from memopt._errors import Error
 
@@ -14,53 +13,70 @@ if TYPE_CHECKING:
     from memopt._stored import StoredTensor
 
 
-class Tie:
-    """It belongs to the data of the parameter that was assigned to, and ends when either gets other data."""
+class Side:
+    """A view of a parameter, which keeps neither it nor its model alive."""
 
-    def __init__(self, parameter: "StoredTensor", source: "StoredTensor") -> None:
-        self._parameter, self._source = weakref.ref(parameter), source
-        self._data = weakref.ref(parameter.shared)
+    def __init__(self, view: "StoredTensor") -> None:
+        self._parameter, self._data = weakref.ref(view.store.parameters[view.key]), weakref.ref(view.shared)
+        self._views = view.views
+        self._layout = view.view_in(torch.empty_like(view.store.parameters[view.key], device="meta"))
+
+    def tensor(self) -> "StoredTensor | None":
+        """None once the parameter is gone or has other data."""
+        parameter = self._parameter()
+        if parameter is None or parameter.shared is not self._data():
+            return None
+        made = parameter.alias(self._layout)
+        made.views = self._views
+        return made
+
+
+class Tie:
+    """It belongs to the data of the parameter that was assigned to."""
+
+    def __init__(self, *views: "StoredTensor") -> None:
+        self._sides = [Side(view) for view in views]
         self.is_copying = False
-        parameter.store.ties.add(self)
-        source.store.ties.add(self)
+        for view in views:
+            view.store.ties.add(self)
 
     def sides(self) -> list["StoredTensor"]:
-        parameter = self._parameter()
-        if parameter is None or parameter.shared is not self._data() or not self._source.is_in_store:
-            return []
-        return [parameter, self._source]
+        sides = [tensor for side in self._sides if (tensor := side.tensor()) is not None]
+        return sides if len(sides) == 2 and not self.is_copying else []
+
+    def copy(self, source: "StoredTensor", target: "StoredTensor") -> None:
+        self.is_copying = True
+        try:
+            target.copy_(source)
+        finally:
+            self.is_copying = False
 
 
-@contextlib.contextmanager
-def keeping(store: object, ties: Iterable[Tie], changes: Mapping[str, Tensor | None]) -> Iterator[None]:
-    """Inside, these tensors of `store` get these whole values, or for None an update."""
+class Ties(weakref.WeakSet[Tie]):
+    """Those in which one model takes part."""
 
-    def new_values(side: "StoredTensor") -> Tensor | None:
-        return None if (whole := changes[side.key]) is None else side.view_in(whole.to("cpu", side.dtype))
+    def _among(
+        self, keys: Collection[str]
+    ) -> Iterator[tuple[Tie, list["StoredTensor"], list["StoredTensor"]]]:
+        """Each with its sides, and those of them that are named."""
+        for tie in list(self):
+            sides = tie.sides()
+            if named := [side for side in sides if side.store.ties is self and side.key in keys]:
+                yield tie, sides, named
 
-    def is_changed(side: "StoredTensor") -> bool:
-        if side.store is not store or side.key not in changes:
-            return False
-        return (values := new_values(side)) is None or not values.equal(side.view_in(side.read_whole()))
-
-    copies = []
-    for tie in ties:
-        sides = [] if tie.is_copying else tie.sides()
-        changed = list(filter(is_changed, sides))
-        if len(changed) == 1:
-            copies.append((tie, changed[0], sides[changed[0] is sides[0]]))
-        elif changed:
-            first, second = map(new_values, changed)
-            if first is None or second is None or not first.equal(second):
+    def refuse_training_both(self, keys: Collection[str]) -> None:
+        for _, sides, named in self._among(keys):
+            if len(named) == 2:
                 raise Error(
-                    f"{sides[0].key} and {sides[1].key} share their `data`, and cannot both be changed\n"
+                    f"{sides[0].key} and {sides[1].key} share their `data`, and cannot both be trained\n"
                     "hint: to tie them, assign the parameter itself; to copy values, use copy_()"
                 )
-    yield
-    for tie, changed_side, other in copies:
-        tie.is_copying = True
-        try:
-            with torch.no_grad():
-                other.copy_(changed_side)
-        finally:
-            tie.is_copying = False
+
+    @contextlib.contextmanager
+    def following(self, keys: Sequence[str]) -> Iterator[None]:
+        """Inside, these parameters are changed, in this order."""
+        yield
+        order = {key: index for index, key in enumerate(keys)}
+        for tie, sides, named in self._among(order):
+            last = max(named, key=lambda side: order[side.key])
+            tie.copy(last, sides[last is sides[0]])

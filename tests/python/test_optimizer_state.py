@@ -9,6 +9,7 @@ from test_recipes import X, loss, steps
 from torch import nn, optim
 from twins import adamw, assert_close, mlp, optimize
 
+import memopt
 from memopt._store import Store
 
 KINDS = {
@@ -116,6 +117,75 @@ def test_edits_count_around_a_checkpoint(when, edit, device, tmp_path):
         edit_some(model, own, edit)
     assert_close(steps(model, own), steps(eager, optimizer))
     assert_close(model.state_dict(), eager.state_dict())
+
+
+def resumed(model, folder):
+    """Eagerly, the run just goes on."""
+    if isinstance(model, memopt.OptimizedModule):
+        model.save_checkpoint(folder)
+        model.load_checkpoint(folder)
+
+
+def test_a_checkpoint_holds_state_that_was_loaded_from_a_longer_run(device, tmp_path):
+    eager = mlp().to(device)
+    longer = KINDS["AdamW"](eager)
+    steps(eager, longer, 5)
+
+    def script(model):
+        optimizer = KINDS["AdamW"](model)
+        optimizer.load_state_dict(copy.deepcopy(longer.state_dict()))
+        steps(model, optimizer, 1)
+        resumed(model, tmp_path)
+        return steps(model, optimizer)
+
+    assert_as_eager(script, device)
+
+
+@pytest.mark.parametrize("hands_over", [True, False])
+def test_a_checkpoint_holds_the_state_of_an_optimizer_that_has_not_stepped(hands_over, device, tmp_path):
+    def script(model):
+        optimizer = KINDS["AdamW"](model)
+        steps(model, optimizer)
+        state, optimizer = optimizer.state, KINDS["AdamW"](model)
+        if hands_over:
+            optimizer.state = state
+            edit_some(model, optimizer, zeroes_in_place)
+        resumed(model, tmp_path)
+        return steps(model, optimizer)
+
+    assert_as_eager(script, device)
+
+
+def test_an_idle_optimizer_takes_no_moments_out_of_a_checkpoint(tmp_path):
+    model = optimize(mlp(), (X,))
+    idle = KINDS["AdamW"](model)
+    steps(model, KINDS["AdamW"](model))
+    resumed(model, tmp_path)
+    assert [state["step"].item() for state in idle.state.values()] == [3] * 6
+
+
+@pytest.mark.parametrize("momentum", [0, 0.9])
+@pytest.mark.parametrize("last", [0, 1], ids=["AdamW", "SGD"])
+def test_a_checkpoints_moments_go_to_their_own_kind(last, momentum, device, tmp_path):
+    def script(model):
+        pair = KINDS["AdamW"](model), optim.SGD(model.parameters(), lr=0.1, momentum=momentum)
+        steps(model, pair[last])
+        resumed(model, tmp_path)
+        sizes = [len(each.state) for each in pair]
+        return sizes, steps(model, pair[not last]), steps(model, pair[last])
+
+    assert_as_eager(script, device)
+
+
+def test_buffers_outlast_a_time_without_momentum(device):
+    def script(model):
+        optimizer = KINDS["SGD"](model)
+        for momentum in 0.9, 0, 0.9:
+            optimizer.param_groups[0]["momentum"] = momentum
+            steps(model, optimizer)
+            optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+
+    assert_as_eager(script, device)
 
 
 def share(old, new):
@@ -265,3 +335,13 @@ def test_frozen_parameters_that_cannot_need_them_take_no_moments(use, tmp_path):
     assert optimizer is None or len(optimizer.state) == 4
     with torch.no_grad():
         assert_close(loss(model), loss(trained))
+
+
+def test_a_checkpoint_that_is_refused_unfreezes_nothing(tmp_path):
+    optimize(mlp(depth=2), (X,)).save_checkpoint(tmp_path)
+    module = mlp()
+    module[0].requires_grad_(False)
+    model = optimize(module, (X,))
+    with pytest.raises(memopt.Error, match="of another model"):
+        model.load_checkpoint(tmp_path)
+    assert "0.0.weight" not in model._source.store.trainable

@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import gc
 import io
+import weakref
 
 import numpy as np
 import pytest
@@ -164,6 +166,8 @@ def shares_data_with_a_frozen_parameter(model):
     third.data.mul_(0.5)
     losses.append(loss(model).item())
     model.load_state_dict({"0.0.weight": torch.eye(WIDTH).roll(1, 0)}, strict=False)
+    losses.append(loss(model).item())
+    model.load_state_dict({"0.0.weight": torch.eye(WIDTH), "2.0.weight": first.clone()}, strict=False)
     third.data = third.data * 0.5
     return losses, steps(model, adam(model))
 
@@ -207,6 +211,19 @@ def test_data_can_be_shared_with_another_model(device):
             own.data = other.data
         losses.append([steps(online, adam(online)), loss(target).item()])
     assert_close(*losses)
+
+
+def test_shared_data_follows_a_checkpoint_and_keeps_no_model_alive(tmp_path):
+    online, target = optimize(mlp(), (X,)), optimize(mlp().requires_grad_(False), (X,))
+    online.save_checkpoint(tmp_path)
+    steps(online, adam(online))
+    target[0][0].weight.data = online[0][0].weight.data
+    online.load_checkpoint(tmp_path)
+    store = weakref.ref(online._source.store)
+    del online
+    gc.collect()
+    assert store() is None
+    assert_close(target.state_dict(), mlp().state_dict())
 
 
 @pytest.mark.parametrize("kind", [optim.AdamW, optim.RMSprop])
