@@ -18,8 +18,9 @@ def stands_for(optimizer: Optimizer, parameter: StoredParameter) -> bool:
     store = parameter.store
     if parameter.key in store.unclaimed:
         return _moments.is_on_offer(parameter, optimizer)
-    owner = store.owner_of(parameter.key)
-    return owner is optimizer if owner is not None else optimizer in store.optimizers.newer
+    if (owner := store.owner_of(parameter.key)) is not None:
+        return owner is optimizer
+    return optimizer in store.optimizers.newer or bool(optimizer.state.get(parameter))
 
 
 def save(store: Store, folder: str) -> None:

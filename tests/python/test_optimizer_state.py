@@ -5,7 +5,7 @@ import io
 
 import pytest
 import torch
-from test_recipes import X, loss, steps
+from test_recipes import Wrapper, X, loss, steps
 from torch import nn, optim
 from twins import adamw, assert_close, mlp, optimize
 
@@ -152,6 +152,16 @@ def test_a_checkpoint_holds_the_state_of_an_optimizer_that_has_not_stepped(hands
             edit_some(model, optimizer, zeroes_in_place)
         resumed(model, tmp_path)
         return steps(model, optimizer)
+
+    assert_as_eager(script, device)
+
+
+def test_a_checkpoint_holds_the_state_of_an_optimizer_inside_another(device, tmp_path):
+    def script(model):
+        inner = KINDS["AdamW"](model)
+        steps(model, Wrapper(inner))
+        resumed(model, tmp_path)
+        return steps(model, inner)
 
     assert_as_eager(script, device)
 
