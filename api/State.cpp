@@ -114,8 +114,8 @@ Position Model::position() const {
   return {history.updates, history.batches};
 }
 
-void Model::saveCheckpoint(const std::string &folder, const std::string &extra) {
-  guarded([&] { engine::saveCheckpoint(alive(impl), folder, extra); });
+void Model::saveCheckpoint(const std::string &folder, const std::string &extra, std::string_view attachment) {
+  guarded([&] { engine::saveCheckpoint(alive(impl), folder, extra, attachment); });
 }
 
 void Model::loadCheckpoint(const std::string &folder, Restore restore) {
@@ -126,6 +126,10 @@ bool hasCheckpoint(const std::string &folder) { return checkpoint::holdsCheckpoi
 
 CheckpointSettings checkpointSettings(const std::string &folder) {
   return guarded([&] { return engine::settingsIn(checkpoint::peekAtCheckpoint(folder), folder); });
+}
+
+std::string checkpointAttachment(const std::string &folder) {
+  return guarded([&] { return engine::attachmentIn(folder); });
 }
 
 std::shared_ptr<void> reserveCheckpointFolder(const std::string &folder) {

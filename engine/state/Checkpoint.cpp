@@ -23,7 +23,8 @@ using checkpoint::Checkpoint;
 using checkpoint::TensorType;
 using frontend::ModelTensor;
 
-const std::string kAttributes = "attributes", kNamed = "named", kQuantize = "quantize";
+const std::string kAttributes = "attributes", kAttachment = "attachment", kNamed = "named",
+                  kQuantize = "quantize";
 const char *const kSaving = "saving a checkpoint", *const kLoading = "loading a checkpoint";
 const TensorType kStepType{"I64", {}};
 
@@ -71,6 +72,17 @@ std::map<std::string, std::string> opaqueState(Session &model) {
 }
 
 using Texts = std::map<std::string, std::string>;
+using ByteEntries = std::map<std::string, std::string_view>;
+
+/// Empty if the file lacks the entry.
+std::string bytesIn(const checkpoint::SafetensorsReader &file, const std::string &name) {
+  const auto found = file.tensors().find(name);
+  if (found == file.tensors().end())
+    return {};
+  std::string bytes(found->second.size, '\0');
+  file.read(name, 0, bytes.data(), found->second.size);
+  return bytes;
+}
 
 /// The frozen weights that the checkpoint names instead of holding them. Rank 0 decides.
 FileWeights::Checksums weightsToName(Session &model) {
@@ -87,7 +99,7 @@ std::vector<ModelTensor> tensorsApartFrom(const Session &model, const FileWeight
 }
 
 /// Returns the files' checksums. Sets `reachedTensors` once this rank takes part in gathering the tensors.
-std::pair<uint32_t, uint32_t> writeFiles(Session &model, const Texts &opaque, const Texts &metadata,
+std::pair<uint32_t, uint32_t> writeFiles(Session &model, const ByteEntries &opaque, const Texts &metadata,
                                          const FileWeights::Checksums &named,
                                          const checkpoint::Folder &folder, const std::string &modelPath,
                                          const std::string &trainingPath, bool &reachedTensors) {
@@ -146,11 +158,7 @@ public:
     suffixes = findSuffixes();
     history = checkOptimizer();
     generators = checkGenerators();
-    if (const auto found = from.training->tensors().find(kAttributes);
-        found != from.training->tensors().end()) {
-      attributes.resize(found->second.size);
-      from.training->read(kAttributes, 0, attributes.data(), found->second.size);
-    }
+    attributes = bytesIn(*from.training, kAttributes);
   }
 
   void load(Restore restore) {
@@ -347,12 +355,16 @@ private:
 
 } // namespace
 
-void saveCheckpoint(Session &model, const std::string &folder, const std::string &extra) {
+void saveCheckpoint(Session &model, const std::string &folder, const std::string &extra,
+                    std::string_view attachment) {
   requireBetweenUpdates(model, "save");
   model.requireValues("save a checkpoint");
   const runtime::UpdateHistory history = model.control->history();
   runtime::Store &store = model.settledStore();
-  const Texts opaque = opaqueState(model), metadata = settingsAsMetadata(model, extra);
+  const Texts ofModel = opaqueState(model), metadata = settingsAsMetadata(model, extra);
+  ByteEntries opaque(ofModel.begin(), ofModel.end());
+  if (!attachment.empty())
+    opaque[kAttachment] = attachment;
   const FileWeights::Checksums named = weightsToName(model);
   for (const ModelTensor &tensor : model.compiler.tensors()) {
     if (const runtime::StateTensor &kept = store.tensor(tensor.state.role, tensor.state.name);
@@ -393,6 +405,12 @@ void loadCheckpoint(Session &model, const std::string &folder, Restore restore) 
   std::optional<Loader> loader;
   together(model.store.ranks(), kLoading, [&] { loader.emplace(model, folder).check(); });
   together(model.store.ranks(), kLoading, [&] { loader->load(restore); });
+}
+
+std::string attachmentIn(const std::string &folder) {
+  if (!checkpoint::peekAtCheckpoint(folder).training->tensors().contains(kAttachment))
+    return {};
+  return bytesIn(*checkpoint::openCheckpoint(folder).training, kAttachment);
 }
 
 } // namespace memopt::engine

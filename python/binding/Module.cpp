@@ -380,6 +380,9 @@ void bindModel(py::module_ &module) {
                    "eps"_a = values.epsilon, "weight_decay"_a = values.weightDecay);
     return py::make_tuple(parameters, settings.clip, settings.extra);
   });
+  module.def("checkpoint_attachment", [](const std::string &folder) {
+    return py::bytes(unlocked([&] { return checkpointAttachment(folder); }));
+  });
   const py::class_<DirectCaller> directCaller(module, "DirectCaller");
   py::class_<Model, std::shared_ptr<Model>>(module, "Model")
       .def("call",

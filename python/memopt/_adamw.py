@@ -11,8 +11,9 @@ from torch.optim.optimizer import ParamsT
 
 from memopt._composite import is_wrapper
 from memopt._errors import Error
-from memopt._moments import offer_checkpoint, settle, stored_parameters, take_over
+from memopt._moments import settle, stored_parameters, take_over
 from memopt._optimizers import update_fused, with_moments
+from memopt._resumption import note_own_state, note_step, offer_checkpoint
 from memopt._signals import held
 from memopt._store import Store
 from memopt._stored import StoredParameter
@@ -82,8 +83,7 @@ class AdamW(torch.optim.Optimizer):
         except Exception:
             self.param_groups.pop()
             raise
-        added = self.param_groups[-1]["params"]
-        offer_checkpoint(self, [each for each in added if isinstance(each, StoredParameter)])
+        offer_checkpoint(self)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -97,7 +97,7 @@ class AdamW(torch.optim.Optimizer):
     def _update(self) -> None:
         for group in self.param_groups:
             check_group(group)
-        self._store.optimizers.note_step(self)
+        note_step(self, self._store)
         clip = 0.0 if self.clip in (None, math.inf) else self.clip
         parameters = stored_parameters(self)[self._store]
         self.grad_norm, self.skipped, self.loss_scale = update_fused(self, self._store, parameters, clip)
@@ -136,6 +136,7 @@ class AdamW(torch.optim.Optimizer):
             self.state.clear()
             self.state.update(before)
             raise
+        note_own_state(self)
         loaded = {parameter: state for parameter, state in self.state.items() if state}
         # The base class would move the moments to the device.
         super().load_state_dict({"state": {}, "param_groups": groups})

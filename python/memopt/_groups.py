@@ -117,9 +117,9 @@ class Optimizers:
         self.newer.clear()
         self._known = self._settings_of([optimizer] if optimizer in self._kinds else []).over(self._known)
 
-    def save(self, model: _C.Model, folder: str, moments: MomentKinds) -> None:
+    def save(self, model: _C.Model, folder: str, moments: MomentKinds, attachment: bytes) -> None:
         settings = replace(self._settings_of(self._kinds).over(self._known), moments=moments)
-        model.save_checkpoint(folder, settings.as_text())
+        model.save_checkpoint(folder, settings.as_text(), attachment)
 
     def load(self, model: _C.Model, folder: str, *, with_settings: bool) -> MomentKinds:
         """Groups that do not match the checkpoint's are refused before anything changes."""
@@ -170,6 +170,11 @@ class Optimizers:
 
 def has_clip(optimizer: Optimizer) -> bool:
     return getattr(optimizer, "_clips_in_update", False)
+
+
+def is_fused(optimizer: Optimizer) -> bool:
+    """Whether the runtime makes its update."""
+    return has_clip(optimizer) or getattr(optimizer, "_is_fused", bool)()
 
 
 def is_storable(value: object) -> bool:

@@ -19,8 +19,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from memopt import _C
 from memopt._adamw import AdamW
 from memopt._errors import Error
+from memopt._groups import is_fused
 from memopt._operators import new_tensors_on_host
-from memopt._optimizers import Adopted, adopt, is_fused
+from memopt._optimizers import Adopted, adopt
 from memopt._sources._call import CACHES
 from memopt._sources._patching import Patches
 from memopt._sources._pointers import REFUSAL

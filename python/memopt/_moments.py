@@ -138,32 +138,11 @@ def leave_inside(optimizer: Optimizer, parameters: Iterable[StoredParameter]) ->
             store.moments_inside.add(moment)
 
 
-def offer_checkpoint(optimizer: Optimizer, parameters: Iterable[StoredParameter]) -> None:
-    """A checkpoint's moments are in the `state` of every optimizer of their kind, until one takes them."""
-    leave_inside(optimizer, [each for each in parameters if is_on_offer(each, optimizer)])
-
-
-def is_on_offer(parameter: StoredParameter, optimizer: Optimizer) -> bool:
-    store, key = parameter.store, parameter.key
-    return key in store.unclaimed and store.moment_kinds[key] == kind_of(optimizer)
-
-
-def claim_checkpoint(optimizer: Optimizer, store: Store, parameters: list[StoredParameter]) -> None:
-    """The other optimizers that they were offered to start afresh."""
-    for parameter in (each for each in parameters if is_on_offer(each, optimizer)):
-        for other in store.optimizers:
-            state = other.state.get(parameter, {})
-            is_offered = any(isinstance(value, StoredTensor) for value in state.values())
-            if is_offered and state is not optimizer.state.get(parameter):
-                del other.state[parameter]
-    store.unclaimed.difference_update(each.key for each in parameters)
-
-
 def take_over(optimizer: Optimizer, store: Store, parameters: list[StoredParameter]) -> list[StoredParameter]:
     """Gives the runtime this optimizer's state. Returns the parameters whose state may need `settle`."""
     slots, stateless, updated = SLOTS[kind_of(optimizer)], without_momentum(optimizer), store.updated_keys()
     if store.unclaimed:
-        claim_checkpoint(optimizer, store, parameters)
+        store.unclaimed.difference_update(each.key for each in parameters)
     unsettled: list[StoredParameter] = []
     given: dict[str, State] = {}
     for parameter in parameters:

@@ -15,9 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from memopt import _moments
+from memopt import _moments, _resumption
 from memopt._errors import Error
-from memopt._groups import has_clip
 from memopt._host_step import HostStep
 from memopt._moments import master_type, stored_parameters
 from memopt._signals import held
@@ -126,7 +125,7 @@ class Adopted(Optimizer):
                     _moments.move_to_host(state)
             return self._plain_step(*args, **kwargs)
         for store in stores:
-            store.optimizers.note_step(self)
+            _resumption.note_step(self, store)
         return self._step_fused(*args, **kwargs) if self._is_fused() else self._step_on_host(*args, **kwargs)
 
     def _step_fused(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -155,19 +154,25 @@ class Adopted(Optimizer):
             )
         return HostStep(self).run(lambda: self._plain_step(*args, **kwargs), None)
 
+    def _with_whole_state(self) -> contextlib.AbstractContextManager[None]:
+        for store in stored_parameters(self):
+            _resumption.catch_up(store)
+        return with_moments(self) if self._is_fused() else contextlib.nullcontext()
+
     @held
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        with with_moments(self) if self._is_fused() else contextlib.nullcontext():
+        with self._with_whole_state():
             return super().state_dict(*args, **kwargs)
 
     @held
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
         load_on_host(self, functools.partial(super().load_state_dict, *args, **kwargs))
+        _resumption.note_own_state(self)
         for store, parameters in stored_parameters(self).items() if self._is_fused() else ():
             _moments.settle(self, store, _moments.take_over(self, store, parameters))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        with with_moments(self) if self._is_fused() else contextlib.nullcontext():
+        with self._with_whole_state():
             state = self.__getstate__() | {"state": self.state.copy()}
         return object.__new__, (self._plain_class,), state
 
@@ -192,11 +197,4 @@ def adopt(optimizer: Optimizer) -> None:
     except Error:
         optimizer.param_groups.pop()
         raise
-    if is_fused(optimizer):
-        added = optimizer.param_groups[-1]["params"]
-        _moments.offer_checkpoint(optimizer, [each for each in added if isinstance(each, StoredParameter)])
-
-
-def is_fused(optimizer: Optimizer) -> bool:
-    """Whether the runtime makes its update."""
-    return has_clip(optimizer) or (isinstance(optimizer, Adopted) and optimizer._is_fused())
+    _resumption.offer_checkpoint(optimizer)

@@ -23,6 +23,7 @@ from memopt._ties import Ties
 
 if TYPE_CHECKING:
     from memopt._moments import Moment
+    from memopt._resumption import Resumption
     from memopt._stored import StoredParameter
 
 READS = frozenset(
@@ -53,7 +54,7 @@ class Store:
         self.can_train = not settings.infer
         self.skips_overflows = settings.amp == "fp16"
         self._quantizes = settings.quantizes
-        self._notice = settings.notice
+        self.notice = settings.notice
         self._expected_types = {settings.amp}  # Narrowing to these needs no notice.
         self.gradients = Gradients(weakref.proxy(self))
         self.deferred: weakref.WeakSet[DeferredResults] = weakref.WeakSet()
@@ -66,6 +67,7 @@ class Store:
         self.owners: dict[str, weakref.ref[torch.optim.Optimizer]] = {}  # The last to step each parameter.
         self.moment_kinds: dict[str, str] = {}  # "Adam" or "SGD", for each parameter that has moments.
         self.unclaimed: set[str] = set()  # Their moments are a checkpoint's, and no optimizer's yet.
+        self.resumption: Resumption | None = None
         self.ties = Ties()
         self.adamw: Callable[[], Any] = lambda: None  # The last `memopt.AdamW`, if it still exists.
         self.optimizers = Optimizers(self.parameters)
@@ -162,7 +164,7 @@ class Store:
     def note_narrowing(self, key: str, dtype: torch.dtype) -> None:
         if (name := NARROW_TYPES[dtype]) not in self._expected_types:
             self._expected_types.add(name)
-            self._notice(
+            self.notice(
                 f"{key} takes the {name} values that it is given, but stays in fp32\n"
                 f"hint: pass amp='{name}' to optimize, to compute in that type"
             )

@@ -83,6 +83,18 @@ TEST_P(Checkpoints, GiveBackTheRunsSettingsIfAsked) {
   EXPECT_TRUE(near(resumed.state(), model.state()));
 }
 
+TEST_P(Checkpoints, KeepAnAttachmentUntilTheNextSave) {
+  const std::string bytes("a\0\xff", 3);
+  Model model = optimizeNet();
+
+  model.saveCheckpoint(folder, "", bytes);
+  model.loadCheckpoint(folder);
+  EXPECT_EQ(checkpointAttachment(folder), bytes);
+
+  model.saveCheckpoint(folder);
+  EXPECT_EQ(checkpointAttachment(folder), "");
+}
+
 TEST_P(Checkpoints, OneOfAnotherModelChangesNothing) {
   optimize(Net(/*layers=*/5, /*width=*/64, /*seed=*/9).script(), Net::batch(0), options)
       .saveCheckpoint(folder);

@@ -108,9 +108,10 @@ public:
 
   /// Replaces the checkpoint in `folder`, whole or not at all, with all that training needs to go on:
   /// weights, buffers, optimizer state and settings, loss scale, the default generators and the position.
-  /// `extra` is UTF-8 text of your own, such as a schedule. Only between updates. Throws, and keeps the old
-  /// checkpoint, if a tensor that is finite there no longer is.
-  void saveCheckpoint(const std::string &folder, const std::string &extra = {});
+  /// `extra` is UTF-8 text of your own, such as a schedule, and `attachment` is any bytes. Only between
+  /// updates. Throws, and keeps the old checkpoint, if a tensor that is finite there no longer is.
+  void saveCheckpoint(const std::string &folder, const std::string &extra = {},
+                      std::string_view attachment = {});
 
   /// Goes on from a checkpoint of the same model, made with any budget, precision or device. A checkpoint
   /// that is refused changes nothing.
@@ -216,6 +217,9 @@ MEMOPT_API bool hasCheckpoint(const std::string &folder);
 
 /// Reads no tensor, so it can come before `optimize`.
 MEMOPT_API CheckpointSettings checkpointSettings(const std::string &folder);
+
+/// What `saveCheckpoint` was given. Unless that is empty, this reads the whole checkpoint to check it.
+MEMOPT_API std::string checkpointAttachment(const std::string &folder);
 
 /// Creates `folder`, checks that checkpoints can go there, and keeps other processes from saving to it while
 /// the result lives. Without this, `saveCheckpoint` holds the folder only while it writes.

@@ -1,0 +1,144 @@
+"""Gives a checkpoint's optimizer state to the optimizers that exist, and to those made before a step."""
+
+import copy
+import weakref
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from memopt import _moments
+from memopt._groups import is_fused
+from memopt._moments import State
+from memopt._store import Store
+from memopt._stored import StoredParameter
+
+
+@dataclass(eq=False)
+class SavedState:
+    """What one optimizer had for one parameter."""
+
+    is_inside: bool  # The runtime's moments are a part of it.
+    own: State = field(default_factory=dict)
+    common: State = field(default_factory=dict)  # The entries of `state` that are not for any parameter.
+    dtype: torch.dtype | None = None  # That in which the parameter was updated.
+
+
+# By the kind of optimizer and the parameter's key. Each list has the oldest optimizer's first.
+SavedStates = dict[tuple[str, str], list[SavedState]]
+
+
+def optimizers_of(store: Store) -> dict[tuple[str, StoredParameter], list[Optimizer]]:
+    """Laid out like `SavedStates`."""
+    found: dict[tuple[str, StoredParameter], list[Optimizer]] = {}
+    for optimizer in store.optimizers:
+        kind = kind_in_checkpoint(optimizer)
+        for parameter in _moments.stored_parameters(optimizer).get(store, []):
+            found.setdefault((kind, parameter), []).append(optimizer)
+    return found
+
+
+def kind_in_checkpoint(optimizer: Optimizer) -> str:
+    return _moments.kind_of(optimizer) if is_fused(optimizer) else type(optimizer).__qualname__
+
+
+class Resumption:
+    """It forgets a parameter's states at that parameter's first step."""
+
+    def __init__(self, states: SavedStates) -> None:
+        self.states = states
+        self._given: weakref.WeakKeyDictionary[Optimizer, dict[str, SavedState]] = weakref.WeakKeyDictionary()
+        self._used: weakref.WeakSet[SavedState] = weakref.WeakSet()
+        self.have_their_own: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # From `load_state_dict`.
+
+    def hand_out(self, store: Store, only: Collection[Optimizer] | None = None) -> None:
+        """A new optimizer may change which state an older one gets."""
+        for (kind, parameter), optimizers in optimizers_of(store).items():
+            for optimizer, saved in pair(optimizers, self.states.get((kind, parameter.key), [])):
+                if (only is None or optimizer in only) and optimizer not in self.have_their_own:
+                    self._give(optimizer, parameter, saved)
+
+    def _give(self, optimizer: Optimizer, parameter: StoredParameter, saved: SavedState) -> None:
+        given = self._given.setdefault(optimizer, {})
+        if given.get(parameter.key) is saved:
+            return
+        given[parameter.key] = saved
+        own, common = (
+            copy.deepcopy((saved.own, saved.common)) if saved in self._used else (saved.own, saved.common)
+        )
+        self._used.add(saved)
+        optimizer.state.pop(parameter, None)
+        optimizer.state.update(common)  # type: ignore[arg-type]
+        if own:
+            dtype = _moments.master_type(parameter)
+            optimizer.state[parameter] = {
+                name: converted(value, saved.dtype, dtype) for name, value in own.items()
+            }
+        if self.has_offered(optimizer, parameter):
+            _moments.leave_inside(optimizer, [parameter])
+
+    def has_offered(self, optimizer: Optimizer, parameter: StoredParameter) -> bool:
+        """Whether it has been given the runtime's moments, and those are still the checkpoint's."""
+        saved = self._given.get(optimizer, {}).get(parameter.key)
+        is_given = saved is not None and saved.is_inside and optimizer not in self.have_their_own
+        return is_given and is_fused(optimizer) and parameter.key in parameter.store.unclaimed
+
+    def note_step(self, optimizer: Optimizer, store: Store) -> None:
+        """If it takes the runtime's moments, the other optimizers that were offered them start afresh."""
+        parameters = _moments.stored_parameters(optimizer)[store]
+        keys = {each.key for each in parameters}
+        if keys.isdisjoint(key for _, key in self.states):
+            return
+        self.hand_out(store)
+        for parameter in (each for each in parameters if self.has_offered(optimizer, each)):
+            for other in (each for each in store.optimizers if self.has_offered(each, parameter)):
+                if other.state.get(parameter) is not optimizer.state.get(parameter):
+                    other.state.pop(parameter, None)
+        store.unclaimed -= keys
+        self.states = {place: saved for place, saved in self.states.items() if place[1] not in keys}
+        for given in self._given.values():  # They hold the tensors.
+            for key in keys:
+                given.pop(key, None)
+
+
+def pair(optimizers: list[Optimizer], saved: list[SavedState]) -> list[tuple[Optimizer, SavedState]]:
+    """They match from the youngest back. If that is unclear, the first to step has the runtime's moments."""
+    inside = [each for each in saved if each.is_inside and is_fused(optimizers[-1])]
+    are_fewer = len(optimizers) < len(saved)
+    if inside and (are_fewer or len(saved) == 1):
+        return [(optimizer, inside[-1]) for optimizer in optimizers]
+    wanted = [each for each in saved if each.own or not are_fewer]
+    return list(zip(reversed(optimizers), reversed(wanted), strict=False))
+
+
+def converted(value: Any, old: torch.dtype | None, new: torch.dtype) -> Any:
+    """For a run with another `amp`. Step counts stay as they are."""
+    return value.to(new) if isinstance(value, Tensor) and value.dtype == old and value.dim() else value
+
+
+def offer_checkpoint(optimizer: Optimizer) -> None:
+    """It has another group. One that steps on the host waits, since its constructor may yet make state."""
+    for store in _moments.stored_parameters(optimizer):
+        if store.resumption and store.resumption.states and is_fused(optimizer):
+            store.resumption.hand_out(store, list(filter(is_fused, store.optimizers)))
+
+
+def catch_up(store: Store) -> None:
+    """Comes before the state of any of the model's optimizers is used."""
+    if store.resumption and store.resumption.states:
+        store.resumption.hand_out(store)
+
+
+def note_step(optimizer: Optimizer, store: Store) -> None:
+    if store.resumption and store.resumption.states:
+        store.resumption.note_step(optimizer, store)
+    store.optimizers.note_step(optimizer)
+
+
+def note_own_state(optimizer: Optimizer) -> None:
+    for store in _moments.stored_parameters(optimizer):
+        if store.resumption:
+            store.resumption.have_their_own.add(optimizer)
