@@ -31,7 +31,7 @@ class Mirrors:
         self._spill = spill
         self._values: dict[Hashable, Tensor] = {}
         self._originals: dict[Hashable, Original] = {}
-        self._is_busy = False  # The reads and writes are its own.
+        self.is_busy = False  # The reads and writes are its own.
 
     @property
     def places(self) -> list[Hashable]:
@@ -97,15 +97,15 @@ class Mirrors:
 
     @contextlib.contextmanager
     def _working_on(self, place: Hashable | None) -> Iterator[list[Hashable]]:
-        if self._is_busy or not self._values:
+        if self.is_busy or not self._values:
             yield []
             return
-        self._is_busy = True
+        self.is_busy = True
         try:
             with torch.no_grad():
                 yield list(self._values) if place is None else [place] * (place in self._values)
         finally:
-            self._is_busy = False
+            self.is_busy = False
 
 
 def if_used_elsewhere(tensors: dict[Hashable, Tensor], place: Hashable) -> Tensor | None:

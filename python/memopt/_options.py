@@ -105,8 +105,8 @@ class Settings:
         if self.amp == "auto" and self.device.type == "cuda":
             self.amp = "bf16" if torch.cuda.get_device_capability(self.device)[0] >= 8 else "fp16"
         self.has_masters = self.amp not in ("auto", "off")
-        options["process_group"] = find_group(options["process_group"])
-        self.is_sharded = options["process_group"] is not None
+        self.process_group: Any = find_group(options["process_group"])
+        options["process_group"], self.is_sharded = self.process_group, self.process_group is not None
         for size in ("budget", "host_budget"):
             if options[size] is None:
                 options[size] = "auto"

@@ -68,7 +68,7 @@ class Store:
         self.moment_kinds: dict[str, str] = {}  # "Adam" or "SGD", for each parameter that has moments.
         self.unclaimed: set[str] = set()  # Their moments are a checkpoint's, and no optimizer's yet.
         self.resumption: Resumption | None = None
-        self.ties = Ties()
+        self.ties = Ties(self, settings)
         self.adamw: Callable[[], Any] = lambda: None  # The last `memopt.AdamW`, if it still exists.
         self.optimizers = Optimizers(self.parameters)
         self.spill = settings.spill
@@ -115,6 +115,12 @@ class Store:
                     if not only_reads:
                         self.gradients.forget_names()
 
+    @contextlib.contextmanager
+    def calling(self) -> Iterator[_C.Model]:
+        """`running`, for a forward pass."""
+        with self.turn, self.ties.around_call(), self.running() as model:
+            yield model
+
     def call(self, batch: _C.Batch, around_backward: Callable[[], Any] = contextlib.nullcontext) -> Any:
         """`around_backward` makes a context manager, in which this call's backward pass will run.
 
@@ -122,7 +128,7 @@ class Store:
         """
         if torch.jit.is_tracing() or torch.compiler.is_exporting():
             raise Error("an optimized module cannot be traced or exported\nhint: use its static_module()")
-        with self.running() as model:
+        with self.calling() as model:
             return model.call(batch, functools.partial(run_backward, weakref.ref(self), around_backward))
 
     def make_trainable(self, keys: list[str]) -> None:
@@ -173,6 +179,7 @@ class Store:
     def writing_at_once(self) -> Iterator[None]:
         """The writes inside happen at the end, and only if nothing fails."""
         self.mirrors.write_back()
+        self.ties.pull_all()
         self._writes = {}
         try:
             yield
@@ -197,14 +204,9 @@ class Store:
     def owner_of(self, key: str) -> torch.optim.Optimizer | None:
         return self.owners.get(key, lambda: None)()
 
-    def keeping_ties(self, method: str, args: Any) -> contextlib.AbstractContextManager[None]:
-        if not self.ties or method not in ("update", "load_state", "load_checkpoint"):
-            return contextlib.nullcontext()
-        if method == "update":
-            self.ties.refuse_training_both(keys := [key for key in args[0] if key in self.gradients.names])
-        else:
-            keys = [key for key, _ in args[0]] if method == "load_state" else list(self.parameters)
-        return self.ties.following(keys)
+    @property
+    def is_writing_at_once(self) -> bool:
+        return self._writes is not None
 
     @property
     def is_gathered(self) -> bool:
@@ -236,7 +238,7 @@ class ModelInTurn:
         store = self._store
         for results in list(store.deferred) if method in CHANGE_WEIGHTS else ():
             results.compute_if_possible()
-        with store.turn, store.keeping_ties(method, args):
+        with store.turn, store.ties.around_method(method, args) if store.ties else contextlib.nullcontext():
             if method == "tensor":
                 store.mirrors.write_back(args[0])
             elif method == "gradient":

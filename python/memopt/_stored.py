@@ -19,7 +19,7 @@ from memopt._errors import Error
 from memopt._gradients import gradient_place
 from memopt._mirrors import Original
 from memopt._store import NARROW_TYPES, Store
-from memopt._ties import Tie
+from memopt._ties import can_be_tied
 
 View = Callable[[Tensor], Tensor]
 
@@ -34,7 +34,6 @@ class Data:
 
     values: Tensor | None = None
     master: Tensor | None = None  # More precise ones.
-    tie: Tie | None = None
 
 
 class StoredTensor(Tensor):
@@ -82,7 +81,7 @@ class StoredTensor(Tensor):
         return self.shared.values is None
 
     def read_whole(self) -> Tensor:
-        return self._read() if self.shared.values is None else self.shared.values.clone()
+        return self._read() if self.shared.values is None else self.shared.values.to("cpu", copy=True)
 
     def write_whole(self, value: Tensor) -> None:
         if self.shared.values is None:
@@ -106,10 +105,15 @@ class StoredTensor(Tensor):
     def mirror(self) -> Tensor:
         """A host tensor that stands for this one's memory: writes to either reach the other."""
         with self.store.turn, torch.inference_mode(False):
-            return self.view_in(self._whole_mirror() if self.shared.values is None else self.shared.values)
+            if (values := self.shared.values) is None:
+                return self.view_in(self._whole_mirror())
+            if not values.is_cpu:
+                values = self.shared.values = values.cpu()
+            return self.view_in(values)
 
     def _whole_mirror(self) -> Tensor:
         store, key = weakref.proxy(self.store), self.key  # A cycle would keep the budget taken.
+        store.ties.pull([key])
         original = Original(
             key, lambda: store.model.tensor(key, None), lambda values: store.write_changes(key, values)
         )
@@ -149,24 +153,51 @@ class StoredTensor(Tensor):
             self.shared, self.views = Data(), ()
             self.shared.values = copy
             return
-        self._leave_views_behind()
-        master = value.read_master() if isinstance(value, StoredTensor) else None
-        precise = value.view_in(master) if isinstance(value, StoredTensor) and master is not None else value
-        self._write(precise.detach().to("cpu", copy=True))
-        if isinstance(value, StoredTensor) and self.is_of_parameter and value.is_of_parameter:
-            self.shared.tie = Tie(self, value)
+        with self.store.turn:
+            self._leave_views_behind()
+            master = value.read_master() if isinstance(value, StoredTensor) else None
+            precise = (
+                value.view_in(master) if isinstance(value, StoredTensor) and master is not None else value
+            )
+            self._write(precise.detach().to("cpu", copy=True))
+            if not self.store.is_writing_at_once:
+                self._share_with(value)
 
-    @property
-    def is_of_parameter(self) -> bool:
-        return self.is_in_store and not isinstance(self, StoredGradient) and self.key in self.store.parameters
+    def _share_with(self, value: Tensor) -> None:
+        """This tensor has just got its values."""
+        if isinstance(value, StoredTensor):
+            memory = value._memory()
+            if value._is_left_behind_by(self):  # It views the stored values again, which costs nothing.
+                self.shared = value.shared
+                self.shared.values = self.shared.master = None
+        else:  # Eagerly, one on another device would have taken the tensor there.
+            memory = value if value.device == self.device else None
+        if memory is not None and can_be_tied(memory):
+            self.store.ties.add(self.key, memory)
+        del memory  # It must not count as a user.
+        self.store.ties.drop_unused()
+
+    def _memory(self) -> Tensor | None:
+        """A plain tensor with which this one shares its values from now on."""
+        with self.store.turn:
+            values = self.shared.values
+            return self.view_in(self.store.ties.memory_of(self.key) if values is None else values)
+
+    def _is_left_behind_by(self, tensor: "StoredTensor") -> bool:
+        is_same = type(self) is StoredTensor and (self.store, self.key) == (tensor.store, tensor.key)
+        return is_same and not self.is_in_store and all(view is Tensor.detach for view in self.views)
 
     def _leave_views_behind(self) -> None:
+        memory = self._release_memory()
         old, self.shared = weakref.ref(self.shared), Data()
-        data = old()
-        master = None if data is None else self.read_master()
-        mirror = self.store.mirrors.release(self.key)
-        if data is not None:
-            data.values, data.master = self._read() if mirror is None else mirror, master
+        if (data := old()) is not None:
+            data.values, data.master = self._read() if memory is None else memory, self.read_master()
+
+    def _release_memory(self) -> Tensor | None:
+        """The plain tensor that has shared this one's values, if any."""
+        self.store.mirrors.write_back(self.key)
+        tied, mirror = self.store.ties.release(self.key), self.store.mirrors.release(self.key)
+        return mirror if tied is None else tied
 
     data = property(Tensor.detach, _set_data)
 
@@ -303,6 +334,15 @@ class StoredGradient(StoredTensor):
     def _write(self, value: Tensor) -> None:
         self.require_current()
         self.store.gradients.write(self.key, value)
+
+    def _share_with(self, value: Tensor) -> None:
+        """The update uses a gradient up, so it shares no memory."""
+
+    def _memory(self) -> None:
+        return None
+
+    def _release_memory(self) -> Tensor | None:
+        return self.store.mirrors.release(gradient_place(self.key))
 
     def _whole_mirror(self) -> Tensor:
         self.require_current()

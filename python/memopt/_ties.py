@@ -1,82 +1,196 @@
-"""After `a.data = b.data`, two parameters share their values. The runtime has both, so a change is copied."""
+"""After `weight.data = other`, the two share their values, although the runtime keeps its own.
+
+The stored tensor is then tied to plain memory: that of `other`, or a host copy if `other` is stored too. A
+write to that memory passes through no operator, so it is found by comparing the memory with its last values.
+"""
 
 import contextlib
 import weakref
-from collections.abc import Collection, Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
 from memopt._errors import Error
+from memopt._mirrors import have_same_bits
+from memopt._options import Settings
 
 if TYPE_CHECKING:
-    from memopt._stored import StoredTensor
-
-
-class Side:
-    """A view of a parameter, which keeps neither it nor its model alive."""
-
-    def __init__(self, view: "StoredTensor") -> None:
-        self._parameter, self._data = weakref.ref(view.store.parameters[view.key]), weakref.ref(view.shared)
-        self._views = view.views
-        self._layout = view.view_in(torch.empty_like(view.store.parameters[view.key], device="meta"))
-
-    def tensor(self) -> "StoredTensor | None":
-        """None once the parameter is gone or has other data."""
-        parameter = self._parameter()
-        if parameter is None or parameter.shared is not self._data():
-            return None
-        made = parameter.alias(self._layout)
-        made.views = self._views
-        return made
+    from memopt._store import Store
 
 
 class Tie:
-    """It belongs to the data of the parameter that was assigned to."""
+    def __init__(self, memory: Tensor, values: Tensor) -> None:
+        self.memory, self.storage = memory.data, memory.untyped_storage()
+        self.values = values  # What both sides last had.
+        self.overlaps: set[str] = set()  # The keys of the model's other tensors in that memory.
+        self.start = int(memory.storage_offset()) * memory.itemsize
+        last = sum((size - 1) * stride for size, stride in zip(memory.shape, memory.stride(), strict=True))
+        self.end = self.start + (last + 1) * memory.itemsize
 
-    def __init__(self, *views: "StoredTensor") -> None:
-        self._sides = [Side(view) for view in views]
-        self.is_copying = False
-        for view in views:
-            view.store.ties.add(self)
+    def shares_bytes_with(self, other: "Tie") -> bool:
+        if self.storage is not other.storage or self.end <= other.start or other.end <= self.start:
+            return False
+        start = min(self.start, other.start)  # They may still interleave, as blocks of columns do.
+        marks = torch.zeros(max(self.end, other.end) - start, dtype=torch.bool, device="cpu")
+        self._bytes_in(marks, start).fill_(True)
+        return bool(other._bytes_in(marks, start).any())
 
-    def sides(self) -> list["StoredTensor"]:
-        sides = [tensor for side in self._sides if (tensor := side.tensor()) is not None]
-        return sides if len(sides) == 2 and not self.is_copying else []
-
-    def copy(self, source: "StoredTensor", target: "StoredTensor") -> None:
-        self.is_copying = True
-        try:
-            target.copy_(source)
-        finally:
-            self.is_copying = False
+    def _bytes_in(self, marks: Tensor, start: int) -> Tensor:
+        size = self.memory.itemsize
+        strides = [stride * size for stride in self.memory.stride()]
+        return marks.as_strided((*self.memory.shape, size), (*strides, 1), self.start - start)
 
 
-class Ties(weakref.WeakSet[Tie]):
-    """Those in which one model takes part."""
+class Ties:
+    """Those of one model, by their keys. One ends when nothing else refers to its memory."""
 
-    def _among(
-        self, keys: Collection[str]
-    ) -> Iterator[tuple[Tie, list["StoredTensor"], list["StoredTensor"]]]:
-        """Each with its sides, and those of them that are named."""
-        for tie in list(self):
-            sides = tie.sides()
-            if named := [side for side in sides if side.store.ties is self and side.key in keys]:
-                yield tie, sides, named
+    def __init__(self, store: "Store", settings: Settings) -> None:
+        self._store: Store = weakref.proxy(store)  # A cycle would keep the budget taken.
+        self._settings = settings
+        self._ties: dict[str, Tie] = {}
+        self.replaced_in_forward: set[str] = set()  # The keys whose `data` the model itself has set.
+        self._is_busy = False  # The reads and writes are its own.
+        self._has_given_notice = False
+
+    def __bool__(self) -> bool:
+        return bool(self._ties)
+
+    def add(self, key: str, memory: Tensor) -> None:
+        """The stored tensor has the values that are in `memory`."""
+        self._ties[key] = tie = Tie(memory, self._store.spill.keep(memory.detach().to("cpu", copy=True)))
+        for name, other in self._ties.items():
+            if other is not tie and tie.shares_bytes_with(other):
+                tie.overlaps.add(name)
+                other.overlaps.add(key)
+
+    def memory_of(self, key: str) -> Tensor:
+        """Makes some if the tensor has none."""
+        if key not in self._ties:
+            self.add(key, self._store.spill.keep(self._store.read(key)))
+        else:
+            self.pull([key])
+            self._push([key])
+        return self._ties[key].memory
+
+    def release(self, key: str) -> Tensor | None:
+        """The memory keeps the present values, and has no more to do with the stored tensor."""
+        if key not in self._ties:
+            return None
+        memory = self.memory_of(key)
+        self._remove(key)
+        return memory
+
+    def _remove(self, key: str) -> None:
+        for name in self._ties.pop(key).overlaps:
+            self._ties[name].overlaps.remove(key)
+
+    def drop_unused(self) -> None:
+        """All ranks call this. They must keep the same ties, since reading a tensor takes all of them."""
+        holders = Counter(id(tie.storage) for tie in self._ties.values())
+        used = {  # The storage's Python object is one user, and each tie's tensor another.
+            key: bool(tie.overlaps)
+            or torch._C._storage_Use_Count(tie.storage._cdata) > 1 + holders[id(tie.storage)]
+            for key, tie in self._ties.items()
+        }
+        by_rank: list[Any] = [used]
+        if (group := self._settings.process_group) is not None:
+            by_rank *= group.size()
+            with self._settings.on_device():
+                torch.distributed.all_gather_object(by_rank, used, group)
+        for key in used:
+            if not (all(key in own for own in by_rank) and any(own[key] for own in by_rank)):
+                self.pull([key])
+                self._remove(key)
 
     def refuse_training_both(self, keys: Collection[str]) -> None:
-        for _, sides, named in self._among(keys):
-            if len(named) == 2:
+        for key, tie in self._ties.items():
+            if key in keys and (other := min(tie.overlaps.intersection(keys), default=None)):
                 raise Error(
-                    f"{sides[0].key} and {sides[1].key} share their `data`, and cannot both be trained\n"
+                    f"{key} and {other} share their `data`, and cannot both be trained\n"
                     "hint: to tie them, assign the parameter itself; to copy values, use copy_()"
                 )
 
     @contextlib.contextmanager
-    def following(self, keys: Sequence[str]) -> Iterator[None]:
-        """Inside, these parameters are changed, in this order."""
+    def around_call(self) -> Iterator[None]:
+        """For a forward pass, which may write to any tensor."""
+        if not self._settings.static:
+            self.replaced_in_forward.clear()
+        if self._ties:
+            self.drop_unused()
+        self.pull_all()
+        if self._ties and not self._has_given_notice:
+            self._has_given_notice = True
+            self._settings.notice(
+                f"{next(iter(self._ties))} shares its `data` with another tensor, which slows "
+                "each step\nhint: if it only needs the values, use copy_() instead of assigning"
+            )
         yield
-        order = {key: index for index, key in enumerate(keys)}
-        for tie, sides, named in self._among(order):
-            last = max(named, key=lambda side: order[side.key])
-            tie.copy(last, sides[last is sides[0]])
+        for key in self.replaced_in_forward.intersection(self._ties):
+            self._remove(key)
+        self._push(self._ties)
+
+    @contextlib.contextmanager
+    def around_method(self, method: str, args: Any) -> Iterator[None]:
+        """For a method of the runtime's model."""
+        written: list[str] = []
+        if method == "tensor":
+            self.pull(args[:1])
+        elif method == "load_state":
+            written = [key for key, _ in args[0]]
+        elif method == "load_checkpoint":
+            written = list(self._ties)
+        elif method == "update":
+            self.refuse_training_both(self._store.gradients.names.intersection(args[0]))
+        if method in ("update", "state", "static_module", "save_checkpoint"):
+            self.pull_all()
+        self.pull(written)  # The load may be refused, or leave parts of shared memory alone.
+        yield
+        self._push(self._ties if method == "update" else written, in_order=bool(written))
+
+    def pull_all(self) -> None:
+        if self._ties:
+            self._store.mirrors.write_back()
+            self.pull(self._ties)
+
+    def pull(self, keys: Iterable[str]) -> None:
+        """Stores what has been written to their memory."""
+        if self._store.mirrors.is_busy:  # A mirror would take the new values for a write of its own.
+            return
+        with self._working_on(keys) as ties:
+            for key, tie in ties:
+                if not have_same_bits(tie.memory.cpu().resolve_conj(), tie.values):
+                    self._store.write_changes(key, tie.memory.to("cpu", copy=True))
+                    overwrite(tie.values, tie.memory)
+
+    def _push(self, keys: Iterable[str], *, in_order: bool = False) -> None:
+        """Writes changed values to their memory. With `in_order`, the last key wins where they overlap."""
+        with self._working_on(keys) as ties:
+            for key, tie in ties:
+                stored = self._store.read(key)
+                if not have_same_bits(stored, tie.values) or (in_order and tie.overlaps):
+                    overwrite(tie.memory, stored)
+                    overwrite(tie.values, stored)
+
+    @contextlib.contextmanager
+    def _working_on(self, keys: Iterable[str]) -> Iterator[list[tuple[str, Tie]]]:
+        ties = [] if self._is_busy else [(key, self._ties[key]) for key in keys if key in self._ties]
+        was_busy, self._is_busy = self._is_busy, True
+        try:
+            yield ties
+        finally:
+            self._is_busy = was_busy
+
+
+def can_be_tied(memory: Tensor) -> bool:
+    """Nothing can be written to an expanded tensor."""
+    repeats = any(size > 1 and not stride for size, stride in zip(memory.shape, memory.stride(), strict=True))
+    return type(memory) in (Tensor, torch.nn.Parameter) and memory.numel() > 0 and not repeats
+
+
+@torch.inference_mode()
+def overwrite(target: Tensor, values: Tensor) -> None:
+    """Only in this mode can a tensor be written to whichever mode it was made in."""
+    target.copy_(values)

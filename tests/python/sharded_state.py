@@ -104,6 +104,33 @@ def check_written_weights():
         assert_close(model(torch.arange(count)), saved(torch.arange(count)))
 
 
+def check_data_that_one_rank_keeps():
+    eager, data = mlp(), batches(rows=8)
+    model, kept = optimize(eager, rows_of_rank(data)[0]), []
+    for each in model, eager:
+        each[0][0].weight.data = values = torch.eye(each[0][0].in_features)
+        kept += [values] if dist.get_rank() == 0 else []
+    del values
+    train(model, rows_of_rank(data))
+    train(eager, data)
+    assert_same_state(model, eager)
+    assert_close(kept[:1], kept[1:])
+
+
+def check_resuming_an_optimizer_on_the_host():
+    def rmsprop(model):
+        return torch.optim.RMSprop(model.parameters(), 1e-3, eps=1e-3)
+
+    eager, data, folder = mlp(), batches(rows=8), f"{sys.argv[1]}/rmsprop{dist.get_world_size()}"
+    first, second = (optimize(eager, rows_of_rank(data)[0]) for _ in range(2))
+    train(first, rows_of_rank(data), optimizer=(_kept := rmsprop(first)))
+    first.save_checkpoint(folder)
+    second.load_checkpoint(folder)
+    train(second, rows_of_rank(data), optimizer=rmsprop(second))
+    train(eager, data * 2, optimizer=rmsprop(eager))
+    assert_same_state(second, eager)
+
+
 def check_evaluation_before_the_update():
     """The evaluation's large input takes the host memory that the stopped run had for its settings."""
     eager, data = mlp(), batches()
@@ -224,6 +251,8 @@ def run_rank(rank, count, folder):
         check_tracker,
         check_copies,
         check_written_weights,
+        check_data_that_one_rank_keeps,
+        check_resuming_an_optimizer_on_the_host,
         check_evaluation_before_the_update,
         check_gradients,
         check_eight_bit_state,

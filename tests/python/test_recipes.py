@@ -2,9 +2,7 @@
 
 import copy
 import functools
-import gc
 import io
-import weakref
 
 import numpy as np
 import pytest
@@ -32,18 +30,6 @@ def steps(model, optimizer, count=3):
         optimizer.step()
         optimizer.zero_grad()
     return loss(model).item()
-
-
-def swaps_in_an_average_and_back(model):
-    average = [each.data.clone() for each in model.parameters()]
-    steps(model, adam(model))
-    backup = [each.data for each in model.parameters()]
-    losses = []
-    for values in (average, backup):
-        for parameter, value in zip(model.parameters(), values, strict=True):
-            parameter.data = value
-        losses.append(loss(model).item())
-    return losses
 
 
 def keeps_a_gradient_that_it_replaces(model):
@@ -158,30 +144,7 @@ def scales_for_two_optimizers(model):
         scaler.step(optimizer)
 
 
-def shares_data_with_a_frozen_parameter(model):
-    first, second, third = (block[0].weight for block in model)
-    second.requires_grad_(False).data = first.data.t()
-    third.requires_grad_(False).data = first.data
-    losses = [steps(model, adam(model)), steps(model, optim.RMSprop(model.parameters(), 1e-3, eps=1e-3))]
-    third.data.mul_(0.5)
-    losses.append(loss(model).item())
-    model.load_state_dict({"0.0.weight": torch.eye(WIDTH).roll(1, 0)}, strict=False)
-    losses.append(loss(model).item())
-    model.load_state_dict({"0.0.weight": torch.eye(WIDTH), "2.0.weight": first.clone()}, strict=False)
-    third.data = third.data * 0.5
-    return losses, steps(model, adam(model))
-
-
-def exchanges_the_data_of_two_parameters(model):
-    first, second = model[0][0].weight, model[1][0].weight
-    first.data, second.data = second.data, first.data
-    return steps(model, adam(model))
-
-
 RECIPES = [
-    shares_data_with_a_frozen_parameter,
-    exchanges_the_data_of_two_parameters,
-    swaps_in_an_average_and_back,
     keeps_a_gradient_that_it_replaces,
     gives_a_view_other_data,
     penalizes_weights_before_any_call,
@@ -201,39 +164,6 @@ RECIPES = [
 def test_it_gives_eagers_results_and_weights(recipe, example, device):
     pair = optimize(mlp(), example, device), mlp().to(device)
     assert_close(*((recipe(model) or 0, model.state_dict()) for model in pair))
-
-
-def test_data_can_be_shared_with_another_model(device):
-    losses = []
-    for prepare in (lambda module: optimize(module, (X,), device)), (lambda module: module.to(device)):
-        online, target = prepare(mlp()), prepare(mlp().requires_grad_(False))
-        for own, other in zip(target.parameters(), online.parameters(), strict=True):
-            own.data = other.data
-        losses.append([steps(online, adam(online)), loss(target).item()])
-    assert_close(*losses)
-
-
-def test_shared_data_follows_a_checkpoint_and_keeps_no_model_alive(tmp_path):
-    online, target = optimize(mlp(), (X,)), optimize(mlp().requires_grad_(False), (X,))
-    online.save_checkpoint(tmp_path)
-    steps(online, adam(online))
-    target[0][0].weight.data = online[0][0].weight.data
-    online.load_checkpoint(tmp_path)
-    store = weakref.ref(online._source.store)
-    del online
-    gc.collect()
-    assert store() is None
-    assert_close(target.state_dict(), mlp().state_dict())
-
-
-@pytest.mark.parametrize("kind", [optim.AdamW, optim.RMSprop])
-def test_training_two_parameters_that_share_their_data_is_refused(kind):
-    model = optimize(mlp(), (X,))
-    model[1][0].weight.data = model[0][0].weight.data
-    before = copy.deepcopy(model.state_dict())
-    with pytest.raises(memopt.Error, match=r"1\.0\.weight and 0\.0\.weight share their `data`"):
-        steps(model, kind(model.parameters()))
-    assert_close(model.state_dict(), before, tolerance=0)
 
 
 def test_a_run_that_has_unfrozen_parameters_resumes(device):

@@ -175,7 +175,7 @@ class DecodingSource(RecordedSource):
             self._run_directly(ready, target, arguments, outcome)
 
         self._graded = self.store.gradients.names
-        with self.store.running() as model:
+        with self.store.calling() as model:
             self._is_direct = True
             try:
                 has_run = model.call_directly(caller, given.tensors, given.cached, work)

@@ -5,6 +5,7 @@ tensor of the original's class, to which the runtime gives a stand-in's data.
 """
 
 import contextlib
+import functools
 from collections.abc import Hashable, Iterator
 
 import torch
@@ -14,6 +15,7 @@ from memopt import _C
 from memopt._composite import TRAINED_WRAPPER, is_wrapper, parts_of
 from memopt._errors import Error
 from memopt._sources import _bitsandbytes
+from memopt._sources._patches import ON_NEW_DATA
 from memopt._store import Store
 from memopt._stored import OWN_ATTRIBUTES, StoredComposite, StoredTensor
 
@@ -44,6 +46,7 @@ class ModelTensors:
             leaf = self.leaves[name] = make_leaf(name, tensor)
             stored = self.stored[id(leaf)] = StoredTensor.like(tensor, name, self._store)
             self._replacements[id(tensor)] = stored
+            ON_NEW_DATA[leaf] = functools.partial(self._store.ties.replaced_in_forward.add, name)
             if isinstance(stored, StoredComposite):
                 self._composites.append((leaf, stored))
                 vars(leaf).clear()

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from memopt import _C
 from memopt._composite import is_wrapper, rewrapped
@@ -25,6 +26,7 @@ from memopt._sources._pointers import Pointers
 
 DATA = vars(torch._C.TensorBase)["data"]
 GRAD = vars(torch._C.TensorBase)["grad"]
+ON_NEW_DATA = WeakIdKeyDictionary()  # What to call when a pass gives one of these tensors other memory.
 LOCK = threading.RLock()
 # The thread that holds it during a fork may not exist in the child.
 os.register_at_fork(after_in_child=lambda: globals().update(LOCK=threading.RLock()))
@@ -90,6 +92,9 @@ def tracked_data(tensor: Tensor) -> Tensor:
 
 
 def set_tracked_data(tensor: Tensor, data: Tensor) -> None:
+    note = ON_NEW_DATA.get(tensor)
+    if note and data.untyped_storage()._cdata != tensor.untyped_storage()._cdata:
+        note()
     DATA.__set__(tensor, data)
     _C.track(tensor)
 
