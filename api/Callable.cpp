@@ -57,6 +57,11 @@ std::function<c10::IValue()> takeDeferredResults(Model &model) {
   return alive(model.impl).loop().takeDeferred();
 }
 
+std::vector<std::string> takeWrittenNames(Model &model) {
+  const std::set<std::string> names = alive(model.impl).takeWrittenNames();
+  return {names.begin(), names.end()};
+}
+
 struct DirectPrecedent : engine::Precedent {};
 
 DirectCaller::DirectCaller(Model &model, const std::vector<at::Tensor> &inputs) {
@@ -78,6 +83,8 @@ bool DirectCaller::call(Model &model, const std::vector<at::Tensor> &inputs, std
     if (!written.empty()) { // A master, or a home on the disk, must follow.
       precedent.reset();
       engine::loadState(session, written);
+      for (const auto &[name, value] : written)
+        session.writtenByModel.insert(name);
     }
     return hasRun;
   });

@@ -136,7 +136,7 @@ private:
     if (!model || StateStamp(module, /*watch=*/false) != stamp)
       start(module, inputs);
     const c10::IValue result = model->forward(inputs);
-    if (writeBack->copyTo(module))
+    if (engine::writeBack(*session, module))
       stamp = StateStamp(module, /*watch=*/true);
     const std::vector<at::Tensor> given = runtime::tensorsIn(inputs);
     if (given.empty() || !given.front().defined())
@@ -163,15 +163,15 @@ private:
     std::unique_ptr<Model::Impl> made = guarded([&] {
       return std::make_unique<Model::Impl>(frontend::makeScriptSource(unwrapped), example, options);
     });
-    writeBack.emplace(*made);
+    session = made.get();
     model.emplace(std::move(made));
     stamp = StateStamp(module, /*watch=*/true);
   }
 
   std::atomic<pid_t> owner = 0; ///< The first process to run the module.
   std::mutex mutex;
-  std::optional<engine::WriteBack> writeBack;
   std::optional<Model> model;
+  engine::Session *session = nullptr; ///< That of `model`.
   StateStamp stamp;
 };
 

@@ -5,6 +5,8 @@
 #include "compiler/Compiler.h"
 #include "compiler/Settings.h"
 
+#include <set>
+
 namespace memopt::engine {
 
 using compiler::Compiled;
@@ -29,6 +31,7 @@ struct ModelContext {
   Options options; ///< Resolved.
   compiler::Compiler compiler;
   std::optional<runtime::UpdateControl> control;
+  std::set<std::string> writtenByModel; ///< Names of buffers, parameters and chunks, for `takeWrittenNames`.
 };
 
 } // namespace memopt::engine

@@ -49,7 +49,11 @@ void Session::plan(const Inputs &example, Purpose purpose) {
     if (isPaged())
       return;
     current = std::make_unique<PlannedEngine>(*this, example, purpose);
-    current->beforeWrites = [this](llvm::ArrayRef<ir::Buffer> buffers) { loop().beforeWrites(buffers); };
+    current->beforeWrites = [this](llvm::ArrayRef<ir::Buffer> buffers) {
+      for (const ir::Buffer &buffer : buffers)
+        writtenByModel.insert(buffer.name);
+      loop().beforeWrites(buffers);
+    };
     current->beforeOtherParameters = [this] { loop().gradients.moveToHost(); };
     makeControl();
   });
@@ -77,7 +81,7 @@ void Session::startPaging(const std::string &reason, const Inputs &inputs, Purpo
       control->isFirstBatch() ? std::vector<int32_t>{} : current->parametersWithGradients();
   if (current) {
     current->settle();
-    // Paged mode does not announce its writes.
+    // Paged mode does not announce its writes before a run.
     std::vector<ir::Buffer> buffers;
     for (const frontend::ModelTensor &tensor : compiler.tensors())
       if (tensor.state.role == ir::Role::ModuleBuffer)
@@ -130,6 +134,15 @@ c10::IValue Session::evaluate(const Inputs &inputs) {
   withFallback(inputs, purpose,
                [&] { result = current->evaluate(inputs, purpose, /*onDevice=*/false).value; });
   return result;
+}
+
+std::set<std::string> Session::takeWrittenNames() {
+  std::set<std::string> names = std::exchange(writtenByModel, {});
+  for (const ir::Chunk &chunk : store.layout().chunks)
+    if (names.erase(chunk.name))
+      for (const ir::ChunkMember &member : chunk.members)
+        names.insert(member.name);
+  return names;
 }
 
 runtime::Store &Session::settledStore() {

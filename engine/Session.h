@@ -42,6 +42,9 @@ public:
   /// The store, with every update applied and every buffer's data at its home, to read or to overwrite.
   runtime::Store &settledStore();
 
+  /// The parameters and buffers that the model's own code may have written to since this was last called.
+  std::set<std::string> takeWrittenNames();
+
   /// One host copy for each of the compiler's tensors. After `consume`, nothing else may be called.
   std::vector<at::Tensor> readState(bool consume, const Gather &gather = {});
 

@@ -39,7 +39,8 @@ std::byte *emptyArena(runtime::Store &store) {
 
 PagedEngine::PagedEngine(ModelContext &model, std::optional<Bytes> spillLimit,
                          const std::vector<int32_t> &accumulated)
-    : Engine(model), pager(pool.device(), emptyArena(store), pool.arenaLimit(), spillLimit),
+    : Engine(model), writtenByModel(model.writtenByModel),
+      pager(pool.device(), emptyArena(store), pool.arenaLimit(), spillLimit),
       state(store, pager, wide, accumulated),
       run(pager, pool.device().where(), options.exact, {pool.device(), compiler.rates(), options.recompute}) {
   const c10::InferenceMode tracked(false);
@@ -90,6 +91,7 @@ void PagedEngine::checkWrite(const at::Tensor &written) {
     return;
   const size_t index = indexOfStorage.at(written.storage().unsafeGetStorageImpl());
   const frontend::ModelTensor &tensor = compiler.tensors()[index];
+  writtenByModel.insert(tensor.state.name);
   if (runtime::isRounded(tensor.state)) // The result of a cast is the working copy itself.
     run.workingCopies.noteWrite(index);
   if (!tensor.lostStrides.empty())

@@ -64,6 +64,7 @@ private:
                                       const std::vector<at::Tensor> &gradients);
   std::vector<at::Tensor> seedsFor(const Outcome &outcome) const;
 
+  std::set<std::string> &writtenByModel;
   bool wide = options.accumulate > 1 || options.ownLoop;
   runtime::Pager pager;
   runtime::PagedState state;

@@ -1,6 +1,5 @@
 #include "engine/state/WriteBack.h"
 
-#include "engine/paged/PagedEngine.h"
 #include "runtime/Tensors.h"
 
 #include <torch/csrc/jit/serialization/pickle.h>
@@ -33,16 +32,7 @@ void assignAttributes(const torch::jit::Module &module, const std::string &pickl
   }
 }
 
-} // namespace
-
-WriteBack::WriteBack(Session &model) : model(model), versions(model.compiler.tensors().size()) {
-  model.engine().beforeWrites = [this](llvm::ArrayRef<ir::Buffer> buffers) {
-    for (const ir::Buffer &buffer : buffers)
-      written.insert(buffer.name);
-  };
-}
-
-void WriteBack::copyTensors(const torch::jit::Module &module) {
+void copyTensors(Session &model, const std::set<std::string> &written, const torch::jit::Module &module) {
   const std::map<std::string, at::Tensor> targets = tensorsOfModule(module);
   runtime::Store &store = model.settledStore();
   const runtime::PlainDispatch plain;
@@ -56,7 +46,7 @@ void WriteBack::copyTensors(const torch::jit::Module &module) {
   };
   const auto isWritten = [&](const auto &named) { return written.contains(named.name); };
   for (const ir::Chunk &chunk : store.layout().chunks)
-    if (isWritten(chunk) || llvm::any_of(chunk.members, isWritten))
+    if (llvm::any_of(chunk.members, isWritten))
       store.access(ir::Role::Parameter, chunk.name, /*writes=*/false, [&](std::byte *weights) {
         for (const ir::ChunkMember &member : chunk.members)
           copy(store.tensor(ir::Role::Parameter, member.name), weights + member.offset.count);
@@ -67,24 +57,16 @@ void WriteBack::copyTensors(const torch::jit::Module &module) {
                    [&](std::byte *data) { copy(tensor.state, data); });
 }
 
-bool WriteBack::copyTo(const torch::jit::Module &module) {
-  // Paged mode does not announce its writes, but counts them.
-  if (model.isPaged()) {
-    const llvm::ArrayRef<at::Tensor> tensors = static_cast<PagedEngine &>(model.engine()).modelTensors();
-    for (size_t index = 0; index < tensors.size(); ++index) {
-      const runtime::PagePtr page = runtime::Pager::pageOf(tensors[index]);
-      if (page && std::exchange(versions[index], page->version) != page->version)
-        written.insert(model.compiler.tensors()[index].state.name);
-    }
-  }
-  const bool wrote = !written.empty();
-  if (wrote)
-    copyTensors(module);
-  written.clear();
+} // namespace
+
+bool writeBack(Session &model, const torch::jit::Module &module) {
+  const std::set<std::string> written = model.takeWrittenNames();
+  if (!written.empty())
+    copyTensors(model, written, module);
   const std::string attributes = model.compiler.source().pickleAssignments();
   if (!attributes.empty())
     assignAttributes(module, attributes);
-  return wrote || !attributes.empty();
+  return !written.empty() || !attributes.empty();
 }
 
 } // namespace memopt::engine

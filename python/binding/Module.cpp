@@ -394,6 +394,7 @@ void bindModel(py::module_ &module) {
              return py::make_tuple(toPython(std::move(result)),
                                    deferred ? py::cpp_function(compute) : py::object(py::none()));
            })
+      .def("take_written_names", &takeWrittenNames)
       .def("direct_caller",
            [](Model &model, const std::vector<at::Tensor> &inputs) { return DirectCaller(model, inputs); })
       .def("call_directly",

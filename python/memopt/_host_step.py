@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim import Optimizer
 
 from memopt._moments import master_type, move_to_host, stored_parameters
@@ -31,6 +32,7 @@ class HostStep:
         self._optimizer = optimizer
         self._stores = stored_parameters(optimizer)
         self._parked: dict[StoredParameter, Tensor] = {}  # What each one is outside the step.
+        self._memory: dict[StoredParameter, StorageWeakRef] = {}  # Of the copy that each one got.
         self._versions: dict[StoredParameter, tuple[Tensor, int]] = {}  # Of the gradients.
         self._loss = None
 
@@ -86,12 +88,18 @@ class HostStep:
                 move_to_host(self._optimizer.state.get(parameter, {}))  # Some make it along with themselves.
                 exchange(parameter, copy)
                 self._parked[parameter] = copy
+                self._memory[parameter] = StorageWeakRef(weight.untyped_storage())
 
     @held
     def _leave(self) -> None:
         copies, versions, self._parked, self._versions = self._parked, self._versions, {}, {}
         for parameter, copy in copies.items():
             exchange(parameter, copy)
+        for parameter, copy in copies.items():
+            if self._memory[parameter] != StorageWeakRef(
+                copy.untyped_storage()
+            ):  # The step has set its `data`.
+                parameter.leave_views_behind()
         for store in {parameter.store for parameter in copies}:
             own = [each for each in copies if each.store is store]
             own.sort(key=versions.__contains__)  # Of two that share their data, the trained one counts.

@@ -5,7 +5,7 @@ import inspect
 import itertools
 import os
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NoReturn, Self
 
 import torch
@@ -99,13 +99,20 @@ class OptimizedModule(nn.Module):
 
     @held
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        """As for any module, but a state that is refused changes no weight. `assign` makes no difference."""
+        """As for any module, but a state that is refused changes no weight. Even `assign` copies values."""
         install_in_trainer_if_used()
         given = inspect.signature(super().load_state_dict).bind(state_dict, *args, **kwargs)
+        replaced: list[Tensor] = []
         for arguments in (given.arguments, given.arguments.get("kwargs", {})):
-            if "assign" in arguments:
-                arguments["assign"] = False
-        with self._source.store.turn, self._source.store.writing_at_once():
+            if arguments.get("assign"):
+                arguments["assign"], replaced = False, [*self.parameters(), *self.buffers()]
+
+        def keep_old_values(keys: Collection[str]) -> None:
+            for tensor in replaced:
+                if isinstance(tensor, StoredTensor) and tensor.key in keys:
+                    tensor.leave_views_behind()
+
+        with self._source.store.turn, self._source.store.writing_at_once(before=keep_old_values):
             return super().load_state_dict(*given.args, **given.kwargs)
 
     @held

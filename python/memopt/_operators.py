@@ -48,8 +48,9 @@ def dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if op.__name__.startswith("_foreach_"):
         return one_by_one(op, args, kwargs)
     if isinstance(first, StoredTensor):
-        if op.is_view:
-            return make_views(op, first, args[1:], kwargs)
+        if op.is_view:  # In inference mode, `to` and `reshape` come here too, and they may copy.
+            made = op.decompose(*args, **kwargs)
+            return make_views(op, first, args[1:], kwargs) if made is NotImplemented else made
         if op.overloadpacket in TAKE_ONLY_SHAPES:
             device = kwargs.get("device") or ("cpu" if ON_HOST.get() else first.device)
             return op(on_meta(first), *args[1:], **(kwargs | {"device": device}))

@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -36,6 +36,7 @@ READS = frozenset(
         "gradient",
         "gradient_names",
         "gradient_norm",
+        "take_written_names",
     }
 )
 CHANGE_WEIGHTS = frozenset({"update", "load_state", "load_checkpoint", "load_optimizer_state", "unfreeze"})
@@ -176,8 +177,8 @@ class Store:
             )
 
     @contextlib.contextmanager
-    def writing_at_once(self) -> Iterator[None]:
-        """The writes inside happen at the end, and only if nothing fails."""
+    def writing_at_once(self, before: Callable[[Collection[str]], None]) -> Iterator[None]:
+        """The writes inside happen at the end, and only if nothing fails. `before` then gets their keys."""
         self.mirrors.write_back()
         self.ties.pull_all()
         self._writes = {}
@@ -185,6 +186,7 @@ class Store:
             yield
         finally:
             writes, self._writes = self._writes, None
+        before(writes)
         self.model.load_state(list(writes.items()))
 
     def weights(self, only_rank0: bool, dtype: torch.dtype | None) -> dict[str, Tensor]:

@@ -18,7 +18,7 @@ from memopt._composite import is_frozen_subclass
 from memopt._errors import Error
 from memopt._gradients import gradient_place
 from memopt._mirrors import Original
-from memopt._store import NARROW_TYPES, Store
+from memopt._store import NARROW_TYPES, Store, keeping_precision
 from memopt._ties import can_be_tied
 
 View = Callable[[Tensor], Tensor]
@@ -33,7 +33,8 @@ class Data:
     """What a tensor and its views share. If the tensor gets other data, they go on with the old values."""
 
     values: Tensor | None = None
-    master: Tensor | None = None  # More precise ones.
+    master: Tensor | None = None  # More precise ones, for the elements that have not changed since.
+    strides: tuple[int, ...] | None = None  # Those that the views were made for, if `values` has others.
 
 
 class StoredTensor(Tensor):
@@ -81,7 +82,11 @@ class StoredTensor(Tensor):
         return self.shared.values is None
 
     def read_whole(self) -> Tensor:
-        return self._read() if self.shared.values is None else self.shared.values.to("cpu", copy=True)
+        if (values := self.shared.values) is None:
+            return self._read()
+        if (strides := self.shared.strides) is None:
+            return values.to("cpu", copy=True)
+        return torch.empty_strided(values.shape, strides, dtype=values.dtype, device="cpu").copy_(values)
 
     def write_whole(self, value: Tensor) -> None:
         if self.shared.values is None:
@@ -92,9 +97,11 @@ class StoredTensor(Tensor):
 
     def read_master(self) -> Tensor | None:
         """The whole in fp32, if it is kept more precisely than its type says."""
-        if not self.is_in_store:
-            return self.shared.master
-        return self.store.read_master(self.key, self.dtype)
+        if self.is_in_store:
+            return self.store.read_master(self.key, self.dtype)
+        return (
+            None if (master := self.shared.master) is None else keeping_precision(master, self.read_whole())
+        )
 
     def _read(self) -> Tensor:
         return self.store.read(self.key)
@@ -107,8 +114,9 @@ class StoredTensor(Tensor):
         with self.store.turn, torch.inference_mode(False):
             if (values := self.shared.values) is None:
                 return self.view_in(self._whole_mirror())
-            if not values.is_cpu:
-                values = self.shared.values = values.cpu()
+            if not values.is_cpu or (self.shared.strides and not self._shows_all):
+                values = self.shared.values = self.read_whole()
+                self.shared.strides = None
             return self.view_in(values)
 
     def _whole_mirror(self) -> Tensor:
@@ -121,7 +129,11 @@ class StoredTensor(Tensor):
 
     @property
     def is_whole(self) -> bool:
-        return self.is_in_store and all(view is Tensor.detach for view in self.views)
+        return self.is_in_store and self._shows_all
+
+    @property
+    def _shows_all(self) -> bool:
+        return all(view is Tensor.detach for view in self.views)
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -149,12 +161,12 @@ class StoredTensor(Tensor):
         ):
             return
         if self.views or not self.is_in_store:  # Only this one gets other data.
-            copy = value.detach().to("cpu", copy=True)
+            copy = torch.empty_like(self, device="cpu").copy_(value.detach())
             self.shared, self.views = Data(), ()
             self.shared.values = copy
             return
         with self.store.turn:
-            self._leave_views_behind()
+            self.leave_views_behind()
             master = value.read_master() if isinstance(value, StoredTensor) else None
             precise = (
                 value.view_in(master) if isinstance(value, StoredTensor) and master is not None else value
@@ -169,29 +181,36 @@ class StoredTensor(Tensor):
             memory = value._memory()
             if value._is_left_behind_by(self):  # It views the stored values again, which costs nothing.
                 self.shared = value.shared
-                self.shared.values = self.shared.master = None
+                self.shared.values = self.shared.master = self.shared.strides = None
         else:  # Eagerly, one on another device would have taken the tensor there.
             memory = value if value.device == self.device else None
         if memory is not None and can_be_tied(memory):
             self.store.ties.add(self.key, memory)
         del memory  # It must not count as a user.
-        self.store.ties.drop_unused()
+        self.store.ties.note_assignment(self.key)
 
     def _memory(self) -> Tensor | None:
         """A plain tensor with which this one shares its values from now on."""
         with self.store.turn:
-            values = self.shared.values
-            return self.view_in(self.store.ties.memory_of(self.key) if values is None else values)
+            values = self.store.ties.memory_of(self.key) if self.is_in_store else self.shared.values
+            assert values is not None
+            try:
+                return self.view_in(values)
+            except RuntimeError:  # Its strides allow no such view, so eager code has made a copy.
+                return None
 
     def _is_left_behind_by(self, tensor: "StoredTensor") -> bool:
         is_same = type(self) is StoredTensor and (self.store, self.key) == (tensor.store, tensor.key)
-        return is_same and not self.is_in_store and all(view is Tensor.detach for view in self.views)
+        return is_same and not self.is_in_store and self._shows_all
 
-    def _leave_views_behind(self) -> None:
-        memory = self._release_memory()
-        old, self.shared = weakref.ref(self.shared), Data()
-        if (data := old()) is not None:
-            data.values, data.master = self._read() if memory is None else memory, self.read_master()
+    def leave_views_behind(self) -> None:
+        """Comes before it gets other data. What shares its present values then keeps them."""
+        with self.store.turn:
+            memory = self._release_memory()
+            old, self.shared = weakref.ref(self.shared), Data()
+            if (data := old()) is not None:
+                data.values, data.master = self._read() if memory is None else memory, self.read_master()
+                data.strides = None if data.values.stride() == self.stride() else self.stride()
 
     def _release_memory(self) -> Tensor | None:
         """The plain tensor that has shared this one's values, if any."""

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from memopt._errors import Error
 from memopt._mirrors import have_same_bits
@@ -19,6 +20,8 @@ from memopt._options import Settings
 
 if TYPE_CHECKING:
     from memopt._store import Store
+
+HINT = "hint: to tie them, assign the tensor itself; to copy values, use copy_()"
 
 
 class Tie:
@@ -51,7 +54,10 @@ class Ties:
         self._store: Store = weakref.proxy(store)  # A cycle would keep the budget taken.
         self._settings = settings
         self._ties: dict[str, Tie] = {}
-        self.replaced_in_forward: set[str] = set()  # The keys whose `data` the model itself has set.
+        self._replaced: dict[
+            str, StorageWeakRef
+        ] = {}  # What each had before the model itself set its `data`.
+        self._last_assigned: list[str] = []
         self._is_busy = False  # The reads and writes are its own.
         self._has_given_notice = False
 
@@ -87,13 +93,24 @@ class Ties:
         for name in self._ties.pop(key).overlaps:
             self._ties[name].overlaps.remove(key)
 
-    def drop_unused(self) -> None:
+    def note_assignment(self, key: str) -> None:
+        """A loop that gives each weight new data still holds the last one's when it assigns the next."""
+        self._last_assigned = [*self._last_assigned[-1:], key]
+        self._drop_unused(self._last_assigned)
+
+    def note_assignment_in_pass(self, key: str, old: Tensor, new: Tensor) -> None:
+        first = self._replaced.setdefault(key, StorageWeakRef(old.untyped_storage()))
+        if first == StorageWeakRef(new.untyped_storage()):
+            del self._replaced[key]
+
+    def _drop_unused(self, keys: Iterable[str]) -> None:
         """All ranks call this. They must keep the same ties, since reading a tensor takes all of them."""
         holders = Counter(id(tie.storage) for tie in self._ties.values())
         used = {  # The storage's Python object is one user, and each tie's tensor another.
             key: bool(tie.overlaps)
             or torch._C._storage_Use_Count(tie.storage._cdata) > 1 + holders[id(tie.storage)]
-            for key, tie in self._ties.items()
+            for key in keys
+            if (tie := self._ties.get(key))
         }
         by_rank: list[Any] = [used]
         if (group := self._settings.process_group) is not None:
@@ -108,18 +125,15 @@ class Ties:
     def refuse_training_both(self, keys: Collection[str]) -> None:
         for key, tie in self._ties.items():
             if key in keys and (other := min(tie.overlaps.intersection(keys), default=None)):
-                raise Error(
-                    f"{key} and {other} share their `data`, and cannot both be trained\n"
-                    "hint: to tie them, assign the parameter itself; to copy values, use copy_()"
-                )
+                raise Error(f"{key} and {other} share their `data`, and cannot both be trained\n{HINT}")
 
     @contextlib.contextmanager
     def around_call(self) -> Iterator[None]:
         """For a forward pass, which may write to any tensor."""
         if not self._settings.static:
-            self.replaced_in_forward.clear()
+            self._replaced.clear()
         if self._ties:
-            self.drop_unused()
+            self._drop_unused(self._ties)
         self.pull_all()
         if self._ties and not self._has_given_notice:
             self._has_given_notice = True
@@ -128,9 +142,14 @@ class Ties:
                 "each step\nhint: if it only needs the values, use copy_() instead of assigning"
             )
         yield
-        for key in self.replaced_in_forward.intersection(self._ties):
+        for key in self._replaced.keys() & self._ties.keys():
             self._remove(key)
-        self._push(self._ties)
+        for key in self._push(self._written_by_model()):
+            if other := min(self._ties[key].overlaps, default=None):
+                raise Error(f"{key} and {other} share their `data`, and forward writes to it\n{HINT}")
+
+    def _written_by_model(self) -> list[str]:
+        return self._store.model.take_written_names() if self._ties else []
 
     @contextlib.contextmanager
     def around_method(self, method: str, args: Any) -> Iterator[None]:
@@ -148,7 +167,9 @@ class Ties:
             self.pull_all()
         self.pull(written)  # The load may be refused, or leave parts of shared memory alone.
         yield
-        self._push(self._ties if method == "update" else written, in_order=bool(written))
+        self._push(written, last_wins=True)
+        if method == "update":  # Backward may have written too.
+            self._push([*args[0], *self._written_by_model()])
 
     def pull_all(self) -> None:
         if self._ties:
@@ -165,14 +186,20 @@ class Ties:
                     self._store.write_changes(key, tie.memory.to("cpu", copy=True))
                     overwrite(tie.values, tie.memory)
 
-    def _push(self, keys: Iterable[str], *, in_order: bool = False) -> None:
-        """Writes changed values to their memory. With `in_order`, the last key wins where they overlap."""
+    def _push(self, keys: Iterable[str], *, last_wins: bool = False) -> list[str]:
+        """Writes changed values to their memory, and returns their keys.
+
+        With `last_wins`, unchanged values also overwrite those of earlier keys that they overlap.
+        """
+        pushed = []
         with self._working_on(keys) as ties:
             for key, tie in ties:
                 stored = self._store.read(key)
-                if not have_same_bits(stored, tie.values) or (in_order and tie.overlaps):
+                if not have_same_bits(stored, tie.values) or (last_wins and tie.overlaps):
                     overwrite(tie.memory, stored)
                     overwrite(tie.values, stored)
+                    pushed.append(key)
+        return pushed
 
     @contextlib.contextmanager
     def _working_on(self, keys: Iterable[str]) -> Iterator[list[tuple[str, Tie]]]:

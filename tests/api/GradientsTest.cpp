@@ -105,6 +105,25 @@ TEST_P(OwnGradients, FollowTheVariablesOfACallableThatRunsInEveryCall) {
   }
 }
 
+TEST_P(OwnGradients, TheModelNamesWhatItsCodeHasWrittenToOnce) {
+  const at::Tensor weight = randomFloats({4}, 1, 2), count = randomFloats({1}, 1, 3),
+                   fixed = randomFloats({1}, 1, 4);
+  const auto counting = [&](const Inputs &inputs) -> c10::IValue {
+    return inputs[0].toTensor().mul(weight).add(count.add_(fixed));
+  };
+  options.infer = true;
+  const at::Tensor example = randomFloats({2, 4}, 1, 1);
+  Model model = optimize(Callable{.function = counting,
+                                  .parameters = {{"weight", weight}},
+                                  .buffers = {{"count", count}, {"fixed", fixed}}},
+                         {example}, options);
+
+  model({example});
+
+  EXPECT_EQ(takeWrittenNames(model), std::vector<std::string>{"count"});
+  EXPECT_TRUE(takeWrittenNames(model).empty());
+}
+
 TEST_P(OwnGradients, ADirectCallRunsOnTheRealWeightsUntilItsInputsAreTooLarge) {
   const at::Tensor weight = randomFloats({4}, 1, 2), expected = weight.clone();
   const auto scaled = [&](const Inputs &inputs) -> c10::IValue { return inputs[0].toTensor().mul(weight); };

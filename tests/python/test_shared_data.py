@@ -126,6 +126,53 @@ def scales_the_gradient_of_a_weight_that_is_shared(model):
     return values, old
 
 
+def swaps_and_converts_in_inference_mode(model):
+    first, second, third = frozen_weights(model)
+    backup = first.data
+    with torch.inference_mode():
+        copies = [second.data.double(), second.data.t().contiguous(), second.data.t().reshape(-1)]
+        on_host = third.data.cpu().clone()
+        first.data = torch.eye(WIDTH, device=first.device)
+        seen = loss(model).item()
+        first.data, second.data = backup, third.data
+        return copies, on_host, seen, loss(model).item()
+
+
+class Rebinding(optim.Optimizer):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data = parameter.data - 0.1 * parameter.grad
+
+
+def steps_with_an_optimizer_that_sets_data(model):
+    weight = model[0][0].weight
+    weight.data = values = torch.eye(WIDTH, device=weight.device)
+    state = model.state_dict()
+    return steps(model, Rebinding(model.parameters(), {})), values, state
+
+
+def assigns_a_state_dict(model):
+    weight = model[0][0].weight
+    weight.data = values = torch.eye(WIDTH, device=weight.device)
+    backup = model.state_dict()
+    new = {name: torch.ones_like(each, device=weight.device) for name, each in backup.items()}
+    model.load_state_dict(new, assign=True)
+    seen = [loss(model).item(), values.clone()]
+    model.load_state_dict(backup)
+    return seen, loss(model).item()
+
+
+def keeps_a_backup_of_data_in_another_layout(model):
+    first, second, third = frozen_weights(model)
+    values = torch.arange(WIDTH * WIDTH, device=first.device).view(WIDTH, WIDTH).sin()
+    first.data = values.t()
+    third.data = first.data.reshape(-1).view(WIDTH, WIDTH)
+    backup, first.data = first.data, first.data * 2
+    alias = second.data
+    alias.data = values.t()
+    return backup.flatten() * 1, alias.flatten() * 1, backup.flatten().cpu().numpy(), loss(model).item()
+
+
 RECIPES = [
     swaps_in_an_average_and_back,
     shares_data_with_a_frozen_parameter,
@@ -138,6 +185,10 @@ RECIPES = [
     changes_an_average_while_it_is_swapped_in,
     assigns_what_inference_mode_has_made,
     scales_the_gradient_of_a_weight_that_is_shared,
+    swaps_and_converts_in_inference_mode,
+    steps_with_an_optimizer_that_sets_data,
+    assigns_a_state_dict,
+    keeps_a_backup_of_data_in_another_layout,
 ]
 
 
@@ -197,9 +248,27 @@ def takes_new_data(self, x):
     return self.norm(x)
 
 
+def takes_other_data_for_a_while(self, x):
+    old, self.norm.bias.data = self.norm.bias.data, self.norm.bias.data.sign()
+    shift = self.norm.bias.data * 2
+    self.norm.bias.data = old
+    return self.norm(x) + shift
+
+
+def takes_a_new_buffer(self, x):
+    self.norm.running_mean = self.norm.running_mean + 1
+    return self.norm(x)
+
+
 @pytest.mark.parametrize(
     ("forward", "mode"),
-    [(writes_in_place, "planned"), (writes_in_place, "paged"), (takes_new_data, "planned")],
+    [
+        (writes_in_place, "planned"),
+        (writes_in_place, "paged"),
+        (takes_new_data, "planned"),
+        (takes_other_data_for_a_while, "planned"),
+        (takes_a_new_buffer, "planned"),
+    ],
 )
 def test_forward_writes_to_shared_data_unless_it_replaces_it(forward, mode, device):
     module, seen = Body(forward, norm=nn.BatchNorm1d(WIDTH)), []
@@ -209,6 +278,25 @@ def test_forward_writes_to_shared_data_unless_it_replaces_it(forward, mode, devi
             first = loss(model).item(), values.clone()
         seen.append([first, steps(model, adam(model)), values, model.state_dict()])
     assert_close(*seen)
+
+
+@pytest.mark.parametrize("mode", ["planned", "paged"])
+def test_a_write_in_forward_to_data_that_two_buffers_share_is_refused(mode):
+    model = optimize(nn.Sequential(nn.BatchNorm1d(WIDTH), nn.BatchNorm1d(WIDTH)), (X,), mode=mode)
+    model[1].running_mean.data = model[0].running_mean.data
+    model.eval()(X)
+    with pytest.raises(memopt.Error, match=r"running_mean share their `data`, and forward writes"):
+        model.train()(X)
+
+
+def test_a_write_to_the_other_tensor_shows_in_a_backup_that_has_a_master(device):
+    model = optimize(mlp().bfloat16(), (X.bfloat16(),), device, amp="bf16")
+    weight = model[0][0].weight
+    weight.data = values = torch.eye(WIDTH, dtype=torch.bfloat16, device=device)
+    backup, weight.data = weight.data, torch.zeros_like(values)
+    values.add_(1)
+    weight.data = backup
+    assert_close(model.state_dict(dtype=torch.float32)["0.0.weight"], torch.eye(WIDTH) + 1, tolerance=0)
 
 
 def test_a_numpy_view_and_shared_data_see_each_others_writes():
@@ -263,6 +351,16 @@ def test_steps_copy_nothing_once_no_other_tensor_has_the_data(recipe, device, mo
     monkeypatch.setattr(Store, "read", lambda *_: pytest.fail("a weight was copied"))
     steps(model, adam(model))
     assert not notices
+
+
+@pytest.mark.parametrize("mode", ["planned", "paged"])
+def test_calls_do_not_read_shared_weights_that_forward_leaves_alone(mode, device, monkeypatch):
+    model, plain = optimize(mlp(), (X,), device, mode=mode), mlp().to(device)
+    flat = nn.utils.parameters_to_vector(plain.parameters()).detach()
+    nn.utils.vector_to_parameters(flat, model.parameters())
+    monkeypatch.setattr(Store, "read", lambda *_: pytest.fail("a weight was copied"))
+    for _ in range(2):
+        assert_close(loss(model), loss(plain))
 
 
 def test_new_data_for_each_weight_in_turn_is_not_all_held_at_once(device):

@@ -42,6 +42,10 @@ MEMOPT_API void wrapBackward(const c10::IValue &result, const BackwardWrapper &w
 /// changed.
 MEMOPT_API std::function<c10::IValue()> takeDeferredResults(Model &model);
 
+/// The parameters and buffers that the model's own code may have written to since the last time that this was
+/// asked. For a caller that keeps copies of them.
+MEMOPT_API std::vector<std::string> takeWrittenNames(Model &model);
+
 /// Runs a callable's code on its real tensors, with no recording and no plan, where the budget has room
 /// for its activations. That is as fast as eager code, which suits decoding.
 class MEMOPT_API DirectCaller {

@@ -180,6 +180,7 @@ public:
 
 private:
   friend std::function<c10::IValue()> takeDeferredResults(Model &model);
+  friend std::vector<std::string> takeWrittenNames(Model &model);
   friend class DirectCaller;
 
   std::unique_ptr<Impl> impl;

@@ -46,7 +46,7 @@ class ModelTensors:
             leaf = self.leaves[name] = make_leaf(name, tensor)
             stored = self.stored[id(leaf)] = StoredTensor.like(tensor, name, self._store)
             self._replacements[id(tensor)] = stored
-            ON_NEW_DATA[leaf] = functools.partial(self._store.ties.replaced_in_forward.add, name)
+            ON_NEW_DATA[leaf] = functools.partial(self._store.ties.note_assignment_in_pass, name)
             if isinstance(stored, StoredComposite):
                 self._composites.append((leaf, stored))
                 vars(leaf).clear()

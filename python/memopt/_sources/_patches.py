@@ -26,7 +26,7 @@ from memopt._sources._pointers import Pointers
 
 DATA = vars(torch._C.TensorBase)["data"]
 GRAD = vars(torch._C.TensorBase)["grad"]
-ON_NEW_DATA = WeakIdKeyDictionary()  # What to call when a pass gives one of these tensors other memory.
+ON_NEW_DATA = WeakIdKeyDictionary()  # What to call when a pass sets the `data` of one of these tensors.
 LOCK = threading.RLock()
 # The thread that holds it during a fork may not exist in the child.
 os.register_at_fork(after_in_child=lambda: globals().update(LOCK=threading.RLock()))
@@ -92,9 +92,8 @@ def tracked_data(tensor: Tensor) -> Tensor:
 
 
 def set_tracked_data(tensor: Tensor, data: Tensor) -> None:
-    note = ON_NEW_DATA.get(tensor)
-    if note and data.untyped_storage()._cdata != tensor.untyped_storage()._cdata:
-        note()
+    if note := ON_NEW_DATA.get(tensor):
+        note(tensor, data)
     DATA.__set__(tensor, data)
     _C.track(tensor)
 
