@@ -114,6 +114,12 @@ Position Model::position() const {
   return {history.updates, history.batches};
 }
 
+void Model::setSteps(int64_t steps) {
+  if (steps < 0)
+    throw Error("the count of updates must be 0 or more");
+  alive(impl).control->setUpdateCount(steps);
+}
+
 void Model::saveCheckpoint(const std::string &folder, const std::string &extra, std::string_view attachment) {
   guarded([&] { engine::saveCheckpoint(alive(impl), folder, extra, attachment); });
 }

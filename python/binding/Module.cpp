@@ -434,6 +434,7 @@ void bindModel(py::module_ &module) {
       .def("set_clip", &Model::setClip, Unlocked())
       .def("train", &Model::train, Unlocked())
       .def("steps", [](const Model &model) { return model.position().steps; })
+      .def("set_steps", &Model::setSteps)
       .def(
           "state",
           [](Model &model, bool onlyRank0, Type type) {

@@ -79,7 +79,7 @@ class AdamW(torch.optim.Optimizer):
                         "hint: pass those of what memopt.optimize returned; others need a torch optimizer"
                     )
             if hasattr(self, "_store"):
-                self._store.optimizers.add(self, is_adam=True)
+                self._store.optimizers.add(self)
         except Exception:
             self.param_groups.pop()
             raise
@@ -101,6 +101,7 @@ class AdamW(torch.optim.Optimizer):
         clip = 0.0 if self.clip in (None, math.inf) else self.clip
         parameters = stored_parameters(self)[self._store]
         self.grad_norm, self.skipped, self.loss_scale = update_fused(self, self._store, parameters, clip)
+        self._store.optimizers.finish_step(self)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._store.gradients.clear_all(set_to_none=bool(set_to_none))

@@ -1,25 +1,31 @@
 """Keeps the `state` of a model's optimizers and its checkpoints the same.
 
 The runtime saves one set of moments for each parameter. All other state is the checkpoint's attachment: that
-of optimizers that step on the host, and of further ones for the same parameter.
+of optimizers that step on the host, of further ones for a parameter, and of parameters outside the model.
 """
 
 import functools
-import io
-from collections.abc import Callable
+from dataclasses import replace
 
-import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from memopt import _C, _moments
-from memopt._errors import Error
-from memopt._groups import ADAM, is_fused
-from memopt._resumption import Resumption, SavedState, SavedStates, catch_up, optimizers_of
-from memopt._sources._attributes import is_plain
+from memopt._attachment import Attachment
+from memopt._groups import NO_SETTINGS, GroupSettings, is_outside
+from memopt._kinds import ADAM, is_fused
+from memopt._resumption import (
+    Resumption,
+    SavedState,
+    SavedStates,
+    catch_up,
+    common_state,
+    forget_common_state,
+    optimizers_of,
+    update_type,
+)
 from memopt._store import Store
-from memopt._stored import StoredParameter
-
-VERSION = 1  # Of the attachment.
+from memopt._stored import StoredParameter, StoredTensor
 
 
 def parameters_in(optimizer: Optimizer, store: Store) -> list[StoredParameter]:
@@ -55,81 +61,78 @@ def save(store: Store, folder: str) -> None:
         _moments.settle(optimizer, store, _moments.take_over(optimizer, store, edited))
     kinds = {key: store.moment_kinds.get(key) for key in sorted(store.updated_keys())}
     others = {key: kind for key, kind in kinds.items() if kind != ADAM}
-    store.optimizers.save(store.model, folder, others, as_attachment(states_outside(store), store.notice))
+    settings = replace(store.optimizers.settings(), moments=others)
+    attachment = Attachment.holding(states_outside(store), settings.groups)
+    for kind in attachment.lost:
+        store.notice(
+            f"the state of {kind} has objects that a checkpoint cannot hold\nhint: save its state_dict() too"
+        )
+    store.model.set_steps(store.optimizers.updates)
+    store.model.save_checkpoint(folder, settings.as_text(), attachment.as_bytes())
+
+
+def keep_state(optimizer: Optimizer, store: Store) -> None:
+    """Follows a step. It may have stepped other optimizers, which have the same parameters."""
+    parameters = (each for group in optimizer.param_groups for each in group["params"])
+    if is_fused(optimizer) and not any(map(is_outside, parameters)):
+        return
+    names, common = store.optimizers.named_parameters(optimizer), functools.cache(common_state)
+    for (kind, name), owners in optimizers_of(store).items():
+        states = [
+            SavedState(False, dict(owner.state.get(parameter, {})), common(owner), update_type(parameter))
+            for owner, parameter in owners.items()
+        ]
+        if name in names and not any(
+            isinstance(v, StoredTensor) for each in states for v in each.own.values()
+        ):
+            store.kept_states[kind, name] = states
 
 
 def states_outside(store: Store) -> SavedStates:
     """Leaves out each parameter for which the runtime's moments say it all."""
-    moments_of = functools.cache(Store.moments)
+    moments_of, common = functools.cache(Store.moments), functools.cache(common_state)
 
-    @functools.cache
-    def common(optimizer: Optimizer) -> _moments.State:
-        state: dict[object, object] = dict(optimizer.state.items())
-        return {name: value for name, value in state.items() if isinstance(name, str)}
-
-    def saved(optimizer: Optimizer, parameter: StoredParameter) -> SavedState:
+    def saved(optimizer: Optimizer, parameter: Tensor) -> SavedState:
         state, slots = optimizer.state.get(parameter, {}), _moments.SLOTS[_moments.kind_of(optimizer)]
-        is_inside = is_fused(optimizer) and _moments.is_inside(state, parameter, slots)
+        is_inside = (
+            is_fused(optimizer)
+            and isinstance(parameter, StoredParameter)
+            and _moments.is_inside(state, parameter, slots)
+        )
         names = [name for name in state if not (is_inside and name in slots)]
         own = {name: _moments.plain(state[name], moments_of) for name in names}
-        return SavedState(is_inside, own, common(optimizer), _moments.master_type(parameter))
+        return SavedState(is_inside, own, common(optimizer), update_type(parameter))
 
-    states = dict(store.resumption.states) if store.resumption else {}  # Their optimizers may come later.
+    # The optimizers of the first are gone, and those of the second may come later.
+    states = store.kept_states | (store.resumption.states if store.resumption else {})
     on_host = set()
-    for (kind, parameter), optimizers in optimizers_of(store).items():
-        states[kind, parameter.key] = [saved(optimizer, parameter) for optimizer in optimizers]
-        if not is_fused(optimizers[0]):
+    for (kind, name), parameters in optimizers_of(store).items():
+        states[kind, name] = [saved(optimizer, parameter) for optimizer, parameter in parameters.items()]
+        if not is_fused(next(iter(parameters))):
             on_host.add(kind)
     return {
-        (kind, key): own
-        for (kind, key), own in states.items()
+        (kind, name): own
+        for (kind, name), own in states.items()
         if kind in on_host or len(own) > 1 or own[0].own or own[0].common
     }
 
 
-def as_attachment(states: SavedStates, notice: Callable[[str], None]) -> bytes:
-    entries = {place: [vars(each) for each in own] for place, own in states.items()}
-    lost = {kind for (kind, _), own in entries.items() if not is_plain(own)}
-    for kind in sorted(lost):
-        notice(
-            f"the state of {kind} has objects that a checkpoint cannot hold\nhint: save its state_dict() too"
-        )
-    if not (entries := {(kind, key): own for (kind, key), own in entries.items() if kind not in lost}):
-        return b""
-    torch.save({"version": VERSION, "optimizers": entries}, file := io.BytesIO())
-    return file.getvalue()
-
-
-def states_in(folder: str) -> SavedStates:
-    attachment = _C.checkpoint_attachment(folder)
-    if not attachment:
-        return {}
-    try:
-        loaded = torch.load(io.BytesIO(attachment), map_location="cpu", weights_only=True)
-        if loaded["version"] == VERSION:
-            return {
-                place: [SavedState(**each) for each in own] for place, own in loaded["optimizers"].items()
-            }
-    except Exception:
-        pass
-    raise Error(
-        f"the checkpoint in {folder} has an attachment from another program, or a newer mem-opt\n"
-        "hint: resume with the program that saved it"
-    )
-
-
 def load(store: Store, folder: str, *, with_settings: bool) -> None:
-    states = states_in(folder)
+    attachment = Attachment.of_checkpoint(folder)
+    saved = GroupSettings.of_checkpoint(folder, attachment.group_tensors)
+    settings = saved if with_settings else NO_SETTINGS
     unfrozen = [key for key, each in store.parameters.items() if each.requires_grad]
     store.make_trainable(unfrozen)
-    others = store.optimizers.load(store.model, folder, with_settings=with_settings)
+    store.optimizers.load(store.model, folder, settings)
     try:
         # Only now, since a checkpoint that is refused must change nothing.
         if frozen := frozen_with_moments(store, folder, trains=bool(unfrozen)):
             store.make_trainable(sorted(frozen))
-            store.optimizers.load(store.model, folder, with_settings=with_settings)
+            store.optimizers.load(store.model, folder, settings)
     finally:
-        resume(store, states, others)
+        resume(store, attachment.states, saved.moments)
+    for kind in attachment.lost:
+        store.notice(f"the checkpoint could not hold the state of {kind}\nhint: load its state_dict() next")
 
 
 def resume(store: Store, states: SavedStates, others: dict[str, str | None]) -> None:
@@ -142,10 +145,12 @@ def resume(store: Store, states: SavedStates, others: dict[str, str | None]) -> 
         own = states.setdefault((kind, key), [])
         if not any(saved.is_inside for saved in own):
             own.append(SavedState(is_inside=True))
-    for optimizer in filter(is_fused, store.optimizers):
-        for parameter in parameters_in(optimizer, store):
-            optimizer.state.pop(parameter, None)
-    store.resumption = Resumption(states)
+    for optimizer in store.optimizers:  # The checkpoint may be from before its first step.
+        if is_fused(optimizer) or not store.optimizers.makes_state_early.get(optimizer, True):
+            forget_common_state(optimizer)
+            for parameter in store.optimizers.named_parameters(optimizer).values():
+                optimizer.state.pop(parameter, None)
+    store.resumption, store.kept_states = Resumption(states), {}
     catch_up(store)
 
 

@@ -1,24 +1,25 @@
 """The settings of the parameter groups of a model's optimizers, as a checkpoint keeps them."""
 
+import copy
+import itertools
 import json
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Self
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from memopt import _C
 from memopt._errors import Error
+from memopt._kinds import ADAM, has_clip, kind_in_checkpoint
 
 Group = dict[str, Any]
 MomentKinds = dict[str, str | None]
 # The entry of a saved group that tells whose it is: the kind of optimizer, and how many of that kind were
 # made after it for the same parameters.
 MADE_BY = "made_by"
-ADAM = "Adam"
 # These follow from the optimizer's class, or choose among kernels that a machine may lack.
 NOT_RESTORED = "params", "param_names", MADE_BY, "decoupled_weight_decay", "foreach", "fused", "capturable"
 
@@ -33,22 +34,22 @@ class GroupSettings:
     moments: MomentKinds = field(default_factory=dict)
 
     @classmethod
-    def of_checkpoint(cls, folder: str) -> Self:
+    def of_checkpoint(cls, folder: str, tensors: dict[int, Group]) -> Self:
         """The checkpoints of the command and of C++ have their settings by parameter."""
         parameters, clip, extra = _C.checkpoint_settings(folder)
         try:
             saved = json.loads(extra)
-            groups = [{MADE_BY: [ADAM, 0]} | group for group in saved["param_groups"]]
+            groups = [
+                {MADE_BY: [ADAM, 0]} | group | tensors.get(number, {})
+                for number, group in enumerate(saved["param_groups"])
+            ]
             return cls(groups, saved["clip"], saved.get("moments", {}))
         except (ValueError, KeyError, TypeError):
             groups = [values | {"params": [name], MADE_BY: [ADAM, 0]} for name, values in parameters.items()]
             return cls(groups, clip or None)
 
     def as_text(self) -> str:
-        groups = [
-            {key: value for key, value in group.items() if key != "param_names" and is_storable(value)}
-            for group in self.groups
-        ]
+        groups = [storable_part(group) for group in self.groups]
         return json.dumps({"param_groups": groups, "clip": self.clip, "moments": self.moments}, default=float)
 
     def over(self, older: "GroupSettings") -> "GroupSettings":
@@ -72,7 +73,7 @@ class GroupSettings:
             {key: value for key, value in saved.items() if key not in NOT_RESTORED} for saved in found
         ]
         for saved, other in zip(found, settings, strict=True):
-            if other != settings[0]:
+            if storable_part(other) != storable_part(settings[0]):
                 first, second = (min(names.intersection(one["params"])) for one in (found[0], saved))
                 raise Error(
                     f"{first} and {second} are in one group, but their settings differ in the checkpoint\n"
@@ -93,92 +94,137 @@ class Optimizers:
         self.newer: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # Than the last step.
         self._known = NO_SETTINGS  # Those of the last steps, or of a checkpoint.
         self._is_resuming = False  # No step has followed the loading of those.
+        self.makes_state_early: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
+        self.updates = 0
+        self._updating: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # Their steps are the last update.
 
     def __iter__(self) -> Iterator[Optimizer]:
         return iter(list(self._kinds))
 
-    def add(self, optimizer: Optimizer, *, is_adam: bool = False) -> None:
+    def add(self, optimizer: Optimizer) -> None:
         """`optimizer` has got another group. After a load, that takes the checkpoint's settings."""
-        is_adam = is_adam or isinstance(optimizer, torch.optim.Adam)
         before = {each: self._made_by(each) for each in self._kinds} if self._is_resuming else {}
-        self._kinds[optimizer] = ADAM if is_adam else type(optimizer).__qualname__
+        self._kinds[optimizer] = kind_in_checkpoint(optimizer)
         self.newer.add(optimizer)
         if self._is_resuming:
             # An older optimizer for the same parameters has had this one's settings, for want of a younger.
             displaced = [each for each, made_by in before.items() if self._made_by(each) != made_by]
-            changes = self._changes(self._known, optimizer, optimizer.param_groups[-1:])
+            changes = self._changes(self._known, optimizer, first_group=-1 if optimizer in before else 0)
             for each in displaced:
-                changes += self._changes(self._known, each, each.param_groups)
+                changes += self._changes(self._known, each)
             self._restore(changes, [optimizer])
 
-    def note_step(self, optimizer: Optimizer) -> None:
-        """A checkpoint has these settings if it is saved when the optimizer no longer exists."""
+    def note_use(self, optimizer: Optimizer) -> None:
+        """Comes before a step or a load gives it state. What it has by then is from its constructor."""
+        if optimizer not in self.makes_state_early:
+            self.makes_state_early[optimizer] = any(
+                not isinstance(each, dict) or each for each in optimizer.state.values()
+            )
+
+    def begin_step(self) -> None:
+        for optimizer in self._kinds:  # One may step inside another.
+            self.note_use(optimizer)
         self._is_resuming = False
         self.newer.clear()
+
+    def finish_step(self, optimizer: Optimizer) -> None:
+        """A checkpoint has these settings if it is saved when the optimizer no longer exists.
+
+        The steps of several optimizers are one update, unless a backward pass comes between them.
+        """
         self._known = self._settings_of([optimizer] if optimizer in self._kinds else []).over(self._known)
+        if not self._updating or optimizer in self._updating:
+            self.end_update()
+            self.updates += 1
+        self._updating.add(optimizer)
 
-    def save(self, model: _C.Model, folder: str, moments: MomentKinds, attachment: bytes) -> None:
-        settings = replace(self._settings_of(self._kinds).over(self._known), moments=moments)
-        model.save_checkpoint(folder, settings.as_text(), attachment)
+    def end_update(self) -> None:
+        self._updating.clear()
 
-    def load(self, model: _C.Model, folder: str, *, with_settings: bool) -> MomentKinds:
+    def settings(self) -> GroupSettings:
+        return self._settings_of(self._kinds).over(self._known)
+
+    def load(self, model: _C.Model, folder: str, settings: GroupSettings) -> None:
         """Groups that do not match the checkpoint's are refused before anything changes."""
-        saved = GroupSettings.of_checkpoint(folder)
-        settings = saved if with_settings else NO_SETTINGS
-        changes = [pair for each in self._kinds for pair in self._changes(settings, each, each.param_groups)]
+        changes = [pair for each in self._kinds for pair in self._changes(settings, each)]
         model.load_checkpoint(folder)
-        self._known, self._is_resuming = settings, True
+        self._known, self._is_resuming, self.updates = settings, True, model.steps()
+        self.end_update()
         self._restore(changes, self._kinds)
-        return saved.moments
 
-    def _names_in(self, *groups: Group) -> list[str]:
-        named = ((getattr(each, "key", ""), each) for group in groups for each in group["params"])
-        return [key for key, each in named if self._parameters.get(key) is each]
+    def named_groups(self, optimizer: Optimizer) -> list[dict[str, Tensor]]:
+        """A parameter outside all models, such as a loss's, is named by its place and its shape."""
+        groups = [group["params"] for group in optimizer.param_groups]
+        keys = [[self._key_of(each) for each in group] for group in groups]
+        first, numbers = next(filter(None, itertools.chain(*keys)), None), itertools.count()
+        return [
+            {
+                key or f"{first}+{next(numbers)}{list(each.shape)}": each
+                for key, each in zip(own_keys, group, strict=True)
+                if key or is_outside(each)
+            }
+            for own_keys, group in zip(keys, groups, strict=True)
+        ]
+
+    def named_parameters(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        return {name: each for group in self.named_groups(optimizer) for name, each in group.items()}
+
+    def _key_of(self, parameter: Tensor) -> str | None:
+        key = getattr(parameter, "key", "")
+        return key if self._parameters.get(key) is parameter else None
 
     def _made_by(self, optimizer: Optimizer) -> list[Any]:
         kind = self._kinds[optimizer]
         alike = [each for each, other in self._kinds.items() if other == kind]
         younger = alike[alike.index(optimizer) + 1 :]
-        names = set(self._names_in(*optimizer.param_groups)) if younger else set()
-        return [kind, sum(not names.isdisjoint(self._names_in(*each.param_groups)) for each in younger)]
+        names = set(self.named_parameters(optimizer)) if younger else set()
+        return [kind, sum(not names.isdisjoint(self.named_parameters(each)) for each in younger)]
 
     def _settings_of(self, optimizers: Iterable[Optimizer]) -> GroupSettings:
         groups, clip = [], None
         for optimizer in optimizers:
             made_by = self._made_by(optimizer)
             groups += [
-                group | {"params": self._names_in(group), MADE_BY: made_by}
-                for group in optimizer.param_groups
+                group | {"params": list(names), MADE_BY: made_by}
+                for group, names in zip(optimizer.param_groups, self.named_groups(optimizer), strict=True)
             ]
             clip = optimizer.clip if has_clip(optimizer) else clip  # type: ignore[attr-defined]
         return GroupSettings(groups, clip)
 
     def _changes(
-        self, settings: GroupSettings, optimizer: Optimizer, groups: list[Group]
+        self, settings: GroupSettings, optimizer: Optimizer, first_group: int = 0
     ) -> list[tuple[Group, Group]]:
         made_by = self._made_by(optimizer)
-        return [(group, settings.for_parameters(set(self._names_in(group)), made_by)) for group in groups]
+        groups = list(zip(optimizer.param_groups, self.named_groups(optimizer), strict=True))[first_group:]
+        return [(group, settings.for_parameters(set(names), made_by)) for group, names in groups]
 
     def _restore(self, changes: list[tuple[Group, Group]], optimizers: Iterable[Any]) -> None:
         for group, settings in changes:
-            for key, value in settings.items():  # JSON has no tuples.
-                group[key] = tuple(value) if type(group.get(key)) is tuple and type(value) is list else value
+            for key, value in settings.items():
+                group[key] = in_place_of(group.get(key), value)
         for optimizer in filter(has_clip, optimizers):
             if optimizer.clip is None:
                 optimizer.clip = self._known.clip
 
 
-def has_clip(optimizer: Optimizer) -> bool:
-    return getattr(optimizer, "_clips_in_update", False)
+def is_outside(parameter: object) -> bool:
+    """Whether it belongs to no optimized module."""
+    return type(parameter) in (Tensor, nn.Parameter)
 
 
-def is_fused(optimizer: Optimizer) -> bool:
-    """Whether the runtime makes its update."""
-    return has_clip(optimizer) or getattr(optimizer, "_is_fused", bool)()
+def in_place_of(old: object, saved: Any) -> Any:
+    """JSON has no tuples. Several groups may take one saved tensor, and then write to it."""
+    if isinstance(old, Tensor) and isinstance(saved, Tensor):
+        return saved.to(old.device, copy=True)
+    return tuple(saved) if type(old) is tuple and type(saved) is list else copy.deepcopy(saved)
+
+
+def storable_part(group: Group) -> Group:
+    return {key: value for key, value in group.items() if key != "param_names" and is_storable(value)}
 
 
 def is_storable(value: object) -> bool:
-    """Tensors and NumPy's scalars are stored as numbers. Other objects in a group are left out."""
+    """As JSON, in which tensors of one element and NumPy's scalars are numbers."""
     try:
         json.dumps(value, default=float)
     except (TypeError, ValueError, RuntimeError):

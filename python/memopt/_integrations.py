@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from memopt import _C
 from memopt._adamw import AdamW
 from memopt._errors import Error
-from memopt._groups import is_fused
+from memopt._kinds import is_fused
 from memopt._operators import new_tensors_on_host
 from memopt._optimizers import Adopted, adopt
 from memopt._sources._call import CACHES
@@ -78,7 +78,7 @@ def add_param_group(old: Callable[..., None], optimizer: Optimizer, *args: Any, 
         install_in_trainer_if_used()
         for name in filter(sys.modules.__contains__, LIGHTNING_MOVERS):
             install_in_lightning(name)
-    if has_stored and not isinstance(optimizer, AdamW):
+    if isinstance(optimizer, Adopted) or (has_stored and not isinstance(optimizer, AdamW)):
         adopt(optimizer)
 
 

@@ -138,6 +138,15 @@ def leave_inside(optimizer: Optimizer, parameters: Iterable[StoredParameter]) ->
             store.moments_inside.add(moment)
 
 
+def copy_out(optimizer: Optimizer, parameter: StoredParameter, moments: Moments) -> None:
+    """For Adam or SGD with an option that makes it step on the host."""
+    state = optimizer.state[parameter]
+    for name, slot in SLOTS[kind_of(optimizer)].items():
+        state[name] = Moment(parameter, slot).among(moments).clone()
+    if "exp_avg_sq" in state and any(group.get("amsgrad") for group in optimizer.param_groups):
+        state["max_exp_avg_sq"] = state["exp_avg_sq"].clone()
+
+
 def take_over(optimizer: Optimizer, store: Store, parameters: list[StoredParameter]) -> list[StoredParameter]:
     """Gives the runtime this optimizer's state. Returns the parameters whose state may need `settle`."""
     slots, stateless, updated = SLOTS[kind_of(optimizer)], without_momentum(optimizer), store.updated_keys()

@@ -6,7 +6,6 @@ Adam and SGD, the runtime makes the update. Any other steps on the host, on whol
 
 import contextlib
 import functools
-import inspect
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,16 +14,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from memopt import _moments, _resumption
+from memopt import _checkpoints, _moments, _resumption
 from memopt._errors import Error
 from memopt._host_step import HostStep
+from memopt._kinds import is_fused
 from memopt._moments import master_type, stored_parameters
 from memopt._signals import held
 from memopt._store import Store
 from memopt._stored import StoredParameter, StoredTensor
 
 Group = dict[str, Any]
-UNFUSED = "amsgrad", "maximize", "differentiable", "nesterov", "dampening"
 
 
 def hyperparameters_of(optimizer: Optimizer, group: Group) -> dict[str, float | str]:
@@ -108,11 +107,6 @@ class Adopted(Optimizer):
 
     _plain_class: Any
 
-    def _is_fused(self) -> bool:
-        steps = (inspect.unwrap(kind.step) for kind in (torch.optim.Adam, torch.optim.SGD))
-        has_options = any(group.get(name) for group in self.param_groups for name in UNFUSED)
-        return inspect.unwrap(self._plain_class.step) in steps and not has_options
-
     def _plain_step(self, *args: Any, **kwargs: Any) -> Any:
         step = self._plain_class.step  # The hooks are called around this class's.
         return (step.__wrapped__ if getattr(step, "hooked", False) else step)(self, *args, **kwargs)
@@ -126,7 +120,11 @@ class Adopted(Optimizer):
             return self._plain_step(*args, **kwargs)
         for store in stores:
             _resumption.note_step(self, store)
-        return self._step_fused(*args, **kwargs) if self._is_fused() else self._step_on_host(*args, **kwargs)
+        loss = (self._step_fused if is_fused(self) else self._step_on_host)(*args, **kwargs)
+        for store in stores:
+            store.optimizers.finish_step(self)
+            _checkpoints.keep_state(self, store)
+        return loss
 
     def _step_fused(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -157,7 +155,7 @@ class Adopted(Optimizer):
     def _with_whole_state(self) -> contextlib.AbstractContextManager[None]:
         for store in stored_parameters(self):
             _resumption.catch_up(store)
-        return with_moments(self) if self._is_fused() else contextlib.nullcontext()
+        return with_moments(self) if is_fused(self) else contextlib.nullcontext()
 
     @held
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -166,9 +164,11 @@ class Adopted(Optimizer):
 
     @held
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        for store in stored_parameters(self):
+            store.optimizers.note_use(self)
         load_on_host(self, functools.partial(super().load_state_dict, *args, **kwargs))
         _resumption.note_own_state(self)
-        for store, parameters in stored_parameters(self).items() if self._is_fused() else ():
+        for store, parameters in stored_parameters(self).items() if is_fused(self) else ():
             _moments.settle(self, store, _moments.take_over(self, store, parameters))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -187,7 +187,7 @@ def adopted_class(kind: type) -> type:
 
 
 def adopt(optimizer: Optimizer) -> None:
-    """Its last group has stored parameters."""
+    """It has stored parameters, and has just got its last group."""
     if not isinstance(optimizer, Adopted):
         kind: Any = type(optimizer)
         optimizer.__class__ = adopted_class(kind)

@@ -1,8 +1,9 @@
 """Gives a checkpoint's optimizer state to the optimizers that exist, and to those made before a step."""
 
 import copy
+import functools
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +12,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from memopt import _moments
-from memopt._groups import is_fused
-from memopt._moments import State
+from memopt._kinds import is_fused, kind_in_checkpoint
+from memopt._moments import Moments, State
 from memopt._store import Store
 from memopt._stored import StoredParameter
 
@@ -27,22 +28,32 @@ class SavedState:
     dtype: torch.dtype | None = None  # That in which the parameter was updated.
 
 
-# By the kind of optimizer and the parameter's key. Each list has the oldest optimizer's first.
+# By the kind of optimizer and the parameter's name. Each list has the oldest optimizer's first.
 SavedStates = dict[tuple[str, str], list[SavedState]]
 
 
-def optimizers_of(store: Store) -> dict[tuple[str, StoredParameter], list[Optimizer]]:
-    """Laid out like `SavedStates`."""
-    found: dict[tuple[str, StoredParameter], list[Optimizer]] = {}
+def optimizers_of(store: Store) -> dict[tuple[str, str], dict[Optimizer, Tensor]]:
+    """Laid out like `SavedStates`. Each has the parameter that it knows by that name."""
+    found: dict[tuple[str, str], dict[Optimizer, Tensor]] = {}
     for optimizer in store.optimizers:
         kind = kind_in_checkpoint(optimizer)
-        for parameter in _moments.stored_parameters(optimizer).get(store, []):
-            found.setdefault((kind, parameter), []).append(optimizer)
+        for name, parameter in store.optimizers.named_parameters(optimizer).items():
+            found.setdefault((kind, name), {})[optimizer] = parameter
     return found
 
 
-def kind_in_checkpoint(optimizer: Optimizer) -> str:
-    return _moments.kind_of(optimizer) if is_fused(optimizer) else type(optimizer).__qualname__
+def update_type(parameter: Tensor) -> torch.dtype:
+    return _moments.master_type(parameter) if isinstance(parameter, StoredParameter) else parameter.dtype
+
+
+def common_state(optimizer: Optimizer) -> State:
+    state: dict[object, object] = dict(optimizer.state.items())
+    return {name: value for name, value in state.items() if isinstance(name, str)}
+
+
+def forget_common_state(optimizer: Optimizer) -> None:
+    for name in common_state(optimizer):
+        del optimizer.state[name]  # type: ignore[arg-type]
 
 
 class Resumption:
@@ -56,29 +67,40 @@ class Resumption:
 
     def hand_out(self, store: Store, only: Collection[Optimizer] | None = None) -> None:
         """A new optimizer may change which state an older one gets."""
-        for (kind, parameter), optimizers in optimizers_of(store).items():
-            for optimizer, saved in pair(optimizers, self.states.get((kind, parameter.key), [])):
-                if (only is None or optimizer in only) and optimizer not in self.have_their_own:
-                    self._give(optimizer, parameter, saved)
+        moments_of = functools.cache(Store.moments)
+        for (kind, name), parameters in optimizers_of(store).items():
+            for optimizer, saved in pair(list(parameters), self.states.get((kind, name), [])):
+                is_wanted = (only is None or optimizer in only) and optimizer not in self.have_their_own
+                if is_wanted and self._given.get(optimizer, {}).get(name) is not saved:
+                    store.optimizers.note_use(optimizer)
+                    self._given.setdefault(optimizer, {})[name] = saved
+                    self._give(optimizer, parameters[optimizer], saved, moments_of)
 
-    def _give(self, optimizer: Optimizer, parameter: StoredParameter, saved: SavedState) -> None:
-        given = self._given.setdefault(optimizer, {})
-        if given.get(parameter.key) is saved:
-            return
-        given[parameter.key] = saved
+    def _give(
+        self,
+        optimizer: Optimizer,
+        parameter: Tensor,
+        saved: SavedState,
+        moments_of: Callable[[Store], Moments],
+    ) -> None:
         own, common = (
             copy.deepcopy((saved.own, saved.common)) if saved in self._used else (saved.own, saved.common)
         )
         self._used.add(saved)
         optimizer.state.pop(parameter, None)
+        forget_common_state(optimizer)
         optimizer.state.update(common)  # type: ignore[arg-type]
         if own:
-            dtype = _moments.master_type(parameter)
+            dtype = update_type(parameter)
             optimizer.state[parameter] = {
                 name: converted(value, saved.dtype, dtype) for name, value in own.items()
             }
-        if self.has_offered(optimizer, parameter):
+        if not isinstance(parameter, StoredParameter):
+            move_to_parameter(optimizer, parameter)
+        elif self.has_offered(optimizer, parameter):
             _moments.leave_inside(optimizer, [parameter])
+        elif saved.is_inside and parameter.key in parameter.store.unclaimed:
+            _moments.copy_out(optimizer, parameter, moments_of(parameter.store))
 
     def has_offered(self, optimizer: Optimizer, parameter: StoredParameter) -> bool:
         """Whether it has been given the runtime's moments, and those are still the checkpoint's."""
@@ -89,7 +111,7 @@ class Resumption:
     def note_step(self, optimizer: Optimizer, store: Store) -> None:
         """If it takes the runtime's moments, the other optimizers that were offered them start afresh."""
         parameters = _moments.stored_parameters(optimizer)[store]
-        keys = {each.key for each in parameters}
+        keys = set(store.optimizers.named_parameters(optimizer))
         if keys.isdisjoint(key for _, key in self.states):
             return
         self.hand_out(store)
@@ -106,7 +128,8 @@ class Resumption:
 
 def pair(optimizers: list[Optimizer], saved: list[SavedState]) -> list[tuple[Optimizer, SavedState]]:
     """They match from the youngest back. If that is unclear, the first to step has the runtime's moments."""
-    inside = [each for each in saved if each.is_inside and is_fused(optimizers[-1])]
+    takes_inside = is_fused(optimizers[-1]) or not any(each.own for each in saved)
+    inside = [each for each in saved if each.is_inside and takes_inside]
     are_fewer = len(optimizers) < len(saved)
     if inside and (are_fewer or len(saved) == 1):
         return [(optimizer, inside[-1]) for optimizer in optimizers]
@@ -117,6 +140,15 @@ def pair(optimizers: list[Optimizer], saved: list[SavedState]) -> list[tuple[Opt
 def converted(value: Any, old: torch.dtype | None, new: torch.dtype) -> Any:
     """For a run with another `amp`. Step counts stay as they are."""
     return value.to(new) if isinstance(value, Tensor) and value.dtype == old and value.dim() else value
+
+
+def move_to_parameter(optimizer: Optimizer, parameter: Tensor) -> None:
+    """As in torch, a step count stays on the host unless a kernel reads it."""
+    group = next(each for each in optimizer.param_groups if any(own is parameter for own in each["params"]))
+    state = optimizer.state.get(parameter, {})
+    for name, value in state.items():
+        if isinstance(value, Tensor) and (name != "step" or group.get("fused") or group.get("capturable")):
+            state[name] = value.to(parameter.device)
 
 
 def offer_checkpoint(optimizer: Optimizer) -> None:
@@ -133,9 +165,12 @@ def catch_up(store: Store) -> None:
 
 
 def note_step(optimizer: Optimizer, store: Store) -> None:
+    if store.kept_states:
+        names = store.optimizers.named_parameters(optimizer)
+        store.kept_states = {place: own for place, own in store.kept_states.items() if place[1] not in names}
     if store.resumption and store.resumption.states:
         store.resumption.note_step(optimizer, store)
-    store.optimizers.note_step(optimizer)
+    store.optimizers.begin_step()
 
 
 def note_own_state(optimizer: Optimizer) -> None:

@@ -23,7 +23,7 @@ from memopt._ties import Ties
 
 if TYPE_CHECKING:
     from memopt._moments import Moment
-    from memopt._resumption import Resumption
+    from memopt._resumption import Resumption, SavedStates
     from memopt._stored import StoredParameter
 
 READS = frozenset(
@@ -69,6 +69,7 @@ class Store:
         self.moment_kinds: dict[str, str] = {}  # "Adam" or "SGD", for each parameter that has moments.
         self.unclaimed: set[str] = set()  # Their moments are a checkpoint's, and no optimizer's yet.
         self.resumption: Resumption | None = None
+        self.kept_states: SavedStates = {}  # Like the runtime's moments, they outlast their optimizers.
         self.ties = Ties(self, settings)
         self.adamw: Callable[[], Any] = lambda: None  # The last `memopt.AdamW`, if it still exists.
         self.optimizers = Optimizers(self.parameters)
@@ -254,7 +255,9 @@ class ModelInTurn:
 @held
 def run_backward(owner: weakref.ref[Store], around: Callable[[], Any], backward: Callable[[], None]) -> None:
     """A result must not keep the model alive. Without a model, `backward` raises."""
-    if (store := owner()) and (prepare := store.before_backward()):
-        prepare()
+    if store := owner():
+        store.optimizers.end_update()
+        if prepare := store.before_backward():
+            prepare()
     with store.running() if store else contextlib.nullcontext(), around():
         backward()

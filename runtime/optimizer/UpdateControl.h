@@ -60,6 +60,7 @@ public:
   void noteNewWeights() { ++weightChanges; }
 
   UpdateHistory history() const;
+  void setUpdateCount(int64_t count) { updates = count; }
 
   /// The last update applied gradients that were not finite. One that was skipped did not.
   bool hasDiverged() const { return diverged; }

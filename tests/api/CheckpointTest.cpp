@@ -44,6 +44,19 @@ TEST_P(Checkpoints, AModelGoesBackToOneButNotFromTheMiddleOfAnUpdate) {
   EXPECT_TRUE(near(model.state(), expected, 0));
 }
 
+TEST_P(Checkpoints, KeepACountOfUpdatesThatTheCallerHasSet) {
+  Model model = optimize(net.script(), Net::batch(0), options);
+  model.setSteps(7);
+  model.step(Net::batch(0));
+  model.saveCheckpoint(folder);
+  EXPECT_THAT([&] { model.setSteps(-1); }, ThrowsMessage<Error>(HasSubstr("0 or more")));
+
+  Model other = optimize(net.script(), Net::batch(0), options);
+  other.loadCheckpoint(folder);
+
+  EXPECT_EQ(other.position().steps, 8);
+}
+
 TEST_P(Checkpoints, KeepMomentumThatTheOptionsDoNotAskFor) {
   options.optimizer = Optimizer::Sgd;
   const std::vector<std::string> names{"table", "layer0.weight"};

@@ -2,7 +2,10 @@
 
 import copy
 import fractions
+import gc
+import weakref
 
+import numpy as np
 import pytest
 import torch
 from test_recipes import Wrapper, X, adam, loss, steps
@@ -25,6 +28,22 @@ class CountsItsSteps(optim.Optimizer):
             parameter.sub_(parameter.grad / self.state["count"])
 
 
+class KeepsStateInItsGroups(optim.Optimizer):
+    """Like DoG. Its entries by parameter are NumPy's scalars."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self):
+        group = self.param_groups[0]
+        squares = torch.stack([each.grad.square().sum().cpu() for each in group["params"]])
+        group["sums"] = [group.get("sums", [1])[0] + squares]
+        for parameter, total in zip(group["params"], group["sums"][0], strict=True):
+            self.state[parameter]["root"] = np.sqrt(self.state[parameter].get("root", 100))
+            parameter.sub_(parameter.grad / (total.item() * self.state[parameter]["root"]))
+
+
 def momentum(model, **settings):
     return optim.SGD(model.parameters(), lr=0.1, momentum=0.9, **settings)
 
@@ -45,14 +64,19 @@ OPTIMIZERS = {
     "amsgrad": lambda model: [optim.AdamW(model.parameters(), lr=1e-2, eps=1e-4, amsgrad=True)],
     "nesterov": lambda model: [momentum(model, nesterov=True)],
     "common state": lambda model: [CountsItsSteps(model.parameters())],
+    "state in groups": lambda model: [KeepsStateInItsGroups(model.parameters())],
     "wrapped": lambda model: [Wrapper(rmsprop(model))],
     "Muon and AdamW": muon_and_adamw,
     "AdamW and SGD": lambda model: [adam(model), momentum(model)],
     "two AdamW": lambda model: [adam(model), adam(model)],
+    "two apart": lambda model: [adam(model[:1]), adam(model[1:])],
     "two that overlap": lambda model: [adam(model[:2]), adam(model[1:])],
     "three of Adam's kind": lambda model: [adam(model), adamw(model), adam(model)],
     "two RMSprop": lambda model: [rmsprop(model), rmsprop(model)],
 }
+# The runtime has one set of moments for each parameter, and its update uses the gradients up.
+FUSED_TWICE = "AdamW and SGD", "two AdamW", "two that overlap", "three of Adam's kind"
+OTHERS = [kind for kind in OPTIMIZERS if kind not in FUSED_TWICE]
 ORDERS = pytest.mark.parametrize("order", ["made before", "made after", "saved again", "rolled back"])
 
 
@@ -130,6 +154,154 @@ def test_state_that_the_caller_loads_replaces_only_that_optimizers(make, tmp_pat
     assert results[0] == results[1]
 
 
+@pytest.mark.parametrize("kind", OTHERS)
+def test_optimizers_that_no_longer_exist_are_saved(kind, tmp_path):
+    make = OPTIMIZERS[kind]
+    model, other, straight = (optimize(mlp(), (X,)) for _ in range(3))
+    run(straight, make(straight), range(8))
+    run(model, make(model), range(4))
+    gc.collect()
+    model.save_checkpoint(tmp_path)
+    other.load_checkpoint(tmp_path)
+    run(other, make(other), range(4, 8))
+    assert_close(other.state_dict(), straight.state_dict(), tolerance=0)
+
+
+def test_the_state_of_an_optimizer_that_is_gone_is_freed_at_the_next_ones_step():
+    model = optimize(mlp(), (X,))
+    steps(model, optimizer := rmsprop(model))
+    state = weakref.ref(optimizer.state[model[0][0].weight]["square_avg"])
+    del optimizer
+    steps(model, adam(model))
+    assert state() is None
+
+
+@pytest.mark.parametrize("kind", OTHERS)
+@pytest.mark.parametrize("together", [False, True])
+def test_steps_after_one_backward_pass_are_one_update(kind, together, tmp_path):
+    model = optimize(mlp(), (X,))
+    optimizers = OPTIMIZERS[kind](model)
+    for total in 3, 6:
+        for turn in range(3):
+            loss(model).backward()
+            for optimizer in optimizers if together else [optimizers[turn % len(optimizers)]]:
+                optimizer.step()
+            model.zero_grad()
+        model.save_checkpoint(tmp_path)
+        run(model, optimizers, range(2))
+        assert model.load_checkpoint(tmp_path) == total
+
+
+@pytest.mark.parametrize("kind", ["RMSprop", "common state", "wrapped", "amsgrad", "two AdamW"])
+@pytest.mark.parametrize("exists", [False, True])
+def test_going_back_to_before_the_first_step_forgets_all_state(kind, exists, tmp_path):
+    model, straight = optimize(mlp(), (X,)), optimize(mlp(), (X,))
+    optimizers = OPTIMIZERS[kind](model) if exists else None
+    model.save_checkpoint(tmp_path)
+    run(model, optimizers := optimizers or OPTIMIZERS[kind](model), range(3))
+    model.load_checkpoint(tmp_path)
+    run(model, optimizers, range(3))
+    run(straight, OPTIMIZERS[kind](straight), range(3))
+    assert_close(model.state_dict(), straight.state_dict(), tolerance=0)
+
+
+def test_state_from_a_constructor_outlasts_a_checkpoint_that_has_none(tmp_path):
+    model, eager = optimize(mlp(), (X,)), mlp()
+    model.save_checkpoint(tmp_path)
+    ours, theirs = (optim.Adagrad(each.parameters(), initial_accumulator_value=3) for each in (model, eager))
+    model.load_checkpoint(tmp_path)
+    assert steps(model, ours) == pytest.approx(steps(eager, theirs), rel=1e-5)
+
+
+@pytest.mark.parametrize("order", ["made before", "made after", "gone"])
+@pytest.mark.parametrize("place", ["first", "among", "last"])
+@pytest.mark.parametrize("kind", [optim.AdamW, optim.RMSprop])
+def test_a_parameter_outside_the_model_keeps_its_state_and_settings(kind, place, order, device, tmp_path):
+    def make(model, scale):
+        own, outside = {"params": list(model.parameters())}, {"params": [scale]}
+        groups = {
+            "first": [outside, own],
+            "among": [{"params": [*own["params"], scale]}],
+            "last": [own, outside],
+        }
+        return kind(groups[place], lr=1e-2, eps=1e-3)
+
+    def train(model, scale, optimizer):
+        for _ in range(3):
+            (loss(model) * scale.exp().sum()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            for group in optimizer.param_groups:
+                group["lr"] *= 0.5
+
+    model, other, eager = optimize(mlp(), (X,), device), optimize(mlp(), (X,), device), mlp().to(device)
+    scale, expected = (torch.zeros(2, device=device, requires_grad=True) for _ in range(2))
+    train(eager, expected, theirs := make(eager, expected))
+    train(model, scale, optimizer := make(model, scale))
+    if order == "gone":
+        del optimizer
+        theirs.param_groups[0]["lr"] = theirs.param_groups[-1]["lr"] = 1e-2 / 4  # Those of its last step.
+    model.save_checkpoint(tmp_path)
+    optimizer = make(other, scale) if order == "made before" else None
+    other.load_checkpoint(tmp_path)
+    train(other, scale, optimizer or make(other, scale))
+    train(eager, expected, theirs)
+    assert_close((other.state_dict(), scale), (eager.state_dict(), expected), tolerance=1e-4)
+
+
+SWITCHES = {
+    "to AdamW": (lambda own: optim.Adam(own, amsgrad=True), lambda own: optim.AdamW(own, amsgrad=True)),
+    "to nesterov": (
+        lambda own: optim.SGD(own, 0.1, 0.9),
+        lambda own: optim.SGD(own, 0.1, 0.9, nesterov=True),
+    ),
+    "from nesterov": (
+        lambda own: optim.SGD(own, 0.1, 0.9, nesterov=True),
+        lambda own: optim.SGD(own, 0.1, 0.9),
+    ),
+    "to amsgrad": (
+        lambda own: optim.AdamW(own, eps=1e-4),
+        lambda own: optim.AdamW(own, eps=1e-4, amsgrad=True),
+    ),
+}
+
+
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_other_options_of_one_kind_take_the_state(switch, device, tmp_path):
+    first, second = SWITCHES[switch]
+    model, other, eager = optimize(mlp(), (X,), device), optimize(mlp(), (X,), device), mlp().to(device)
+    steps(model, _ours := first(model.parameters()))
+    steps(eager, theirs := first(eager.parameters()))
+    model.save_checkpoint(tmp_path)
+    other.load_checkpoint(tmp_path, settings=False)
+    (later := second(eager.parameters())).state.update(theirs.state)
+    for state in later.state.values() if switch == "to amsgrad" else ():
+        state["max_exp_avg_sq"] = state["exp_avg_sq"].clone()
+    steps(other, second(other.parameters()))
+    steps(eager, later)
+    assert_close(other.state_dict(), eager.state_dict(), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("torchs", [optim.RMSprop, optim.Adam])
+def test_a_class_with_the_name_of_one_of_torchs_is_another_kind(torchs, tmp_path):
+    namesake = type(torchs.__name__, (KeepsStateInItsGroups,), {})
+    model, other = optimize(mlp(), (X,)), optimize(mlp(), (X,))
+    steps(model, _first := namesake(model.parameters()))
+    model.save_checkpoint(tmp_path)
+    other.load_checkpoint(tmp_path)
+    assert steps(other, torchs(other.parameters())) == steps(model, torchs(model.parameters()))
+
+
+def test_a_learning_rate_that_is_a_tensor_stays_one(tmp_path):
+    model = optimize(mlp(), (X,))
+    steps(model, _first := optim.AdamW(model.parameters(), torch.tensor(0.5)))
+    model.save_checkpoint(tmp_path)
+    model.load_checkpoint(tmp_path)
+    second = optim.AdamW([{"params": each.parameters()} for each in model], torch.tensor(0.25))
+    second.param_groups[0]["lr"].mul_(2)
+    assert [group["lr"].item() for group in second.param_groups[:2]] == [1, 0.5]
+
+
 def test_a_line_search_resumes(tmp_path):
     def step(model, optimizer):
         optimizer.step(lambda: (optimizer.zero_grad(), result := loss(model), result.backward())[1])
@@ -158,12 +330,13 @@ def test_state_takes_the_type_of_a_run_with_another_amp(tmp_path):
 
 def test_state_that_is_not_plain_gets_a_notice_and_the_rest_is_saved(tmp_path):
     notices = []
-    model, other = optimize(mlp(), (X,), notice=notices.append), optimize(mlp(), (X,))
+    model, other = (optimize(mlp(), (X,), notice=notices.append) for _ in range(2))
     steps(model, optimizer := rmsprop(model))
     optimizer.state[model[0][0].weight]["share"] = fractions.Fraction(1, 3)
     model.save_checkpoint(tmp_path)
     other.load_checkpoint(tmp_path)
     assert "the state of RMSprop has objects that a checkpoint cannot hold" in notices[0]
+    assert "the checkpoint could not hold the state of RMSprop" in notices[1]
     assert_close(other.state_dict(), model.state_dict(), tolerance=0)
 
 

@@ -106,6 +106,9 @@ public:
 
   Position position() const;
 
+  /// Replaces the count of updates, for a caller whose steps are not one `update` each.
+  void setSteps(int64_t steps);
+
   /// Replaces the checkpoint in `folder`, whole or not at all, with all that training needs to go on:
   /// weights, buffers, optimizer state and settings, loss scale, the default generators and the position.
   /// `extra` is UTF-8 text of your own, such as a schedule, and `attachment` is any bytes. Only between
