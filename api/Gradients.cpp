@@ -28,6 +28,10 @@ void Model::clearGradients(const std::vector<std::string> &names) {
   guarded([&] { gradientsOf(impl).clear(names); });
 }
 
+void Model::moveGradientsToHost() {
+  guarded([&] { gradientsOf(impl).moveToHost(); });
+}
+
 std::vector<std::string> Model::gradientNames() const { return gradientsOf(impl).names(); }
 
 at::Tensor Model::gradient(const std::string &name) {

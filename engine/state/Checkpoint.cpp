@@ -31,7 +31,7 @@ const TensorType kStepType{"I64", {}};
 void requireBetweenUpdates(Session &model, const std::string &verb) {
   if (!model.control->isFirstBatch())
     throw Failure("cannot " + verb + " a checkpoint in the middle of an accumulated step",
-                  "call step until its result is `finished`");
+                  "finish the update first, or clear the gradients");
 }
 
 /// Each trained parameter's `trainedIndex`.

@@ -412,6 +412,7 @@ void bindModel(py::module_ &module) {
           Unlocked())
       .def("zero_grad", &Model::zeroGrad, Unlocked())
       .def("clear_gradients", &Model::clearGradients, Unlocked())
+      .def("move_gradients_to_host", &Model::moveGradientsToHost, Unlocked())
       .def("gradient_names", &Model::gradientNames)
       .def("gradient", &Model::gradient, Unlocked())
       .def("set_gradient", &Model::setGradient, Unlocked())

@@ -26,7 +26,7 @@ class Attachment:
     def holding(cls, states: SavedStates, groups: list[Group]) -> Self:
         """Keeps what can be loaded without running code."""
         states = {
-            place: [SavedState(**tree_map(without_numpy, vars(each))) for each in own]
+            place: [SavedState(**tree_map(without_numpy, vars(each), is_leaf=is_plain)) for each in own]
             for place, own in states.items()
         }
         lost = {kind for (kind, _), own in states.items() if not is_plain([vars(each) for each in own])}

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 
 from memopt import _C, _moments
 from memopt._attachment import Attachment
-from memopt._groups import NO_SETTINGS, GroupSettings, is_outside
-from memopt._kinds import ADAM, is_fused
+from memopt._groups import NO_SETTINGS, GroupSettings
+from memopt._kinds import ADAM, is_fused, kind_in_checkpoint
 from memopt._resumption import (
     Resumption,
     SavedState,
@@ -43,6 +43,7 @@ def stands_for(optimizer: Optimizer, parameter: StoredParameter) -> bool:
 
 
 def save(store: Store, folder: str) -> None:
+    set_used_gradients_aside(store)
     catch_up(store)
     optimizers = [each for each in store.optimizers if is_fused(each)]
     chosen = {  # The youngest, if there are several.
@@ -59,10 +60,11 @@ def save(store: Store, folder: str) -> None:
             if its is optimizer and not _moments.is_inside(optimizer.state.get(each, {}), each, slots)
         ]
         _moments.settle(optimizer, store, _moments.take_over(optimizer, store, edited))
-    kinds = {key: store.moment_kinds.get(key) for key in sorted(store.updated_keys())}
+    states = states_outside(store)
+    kinds = {key: kind_of_moments(store, key, states) for key in sorted(store.updated_keys())}
     others = {key: kind for key, kind in kinds.items() if kind != ADAM}
     settings = replace(store.optimizers.settings(), moments=others)
-    attachment = Attachment.holding(states_outside(store), settings.groups)
+    attachment = Attachment.holding(states, settings.groups)
     for kind in attachment.lost:
         store.notice(
             f"the state of {kind} has objects that a checkpoint cannot hold\nhint: save its state_dict() too"
@@ -71,21 +73,36 @@ def save(store: Store, folder: str) -> None:
     store.model.save_checkpoint(folder, settings.as_text(), attachment.as_bytes())
 
 
+def set_used_gradients_aside(store: Store) -> None:
+    """After a step on the host, or one that `GradScaler` has skipped, the runtime still awaits an update."""
+    if store.optimizers.has_stepped or not store.gradients.are_finite(store.gradients.names):
+        store.model.move_gradients_to_host()
+
+
+def kind_of_moments(store: Store, key: str, states: SavedStates) -> str | None:
+    """None if an optimizer that steps on the host has taken the place of theirs."""
+    kind = store.moment_kinds.get(key)
+    own = states.get((kind or "", key), [])
+    return None if own and not any(each.is_fused for each in own) else kind
+
+
 def keep_state(optimizer: Optimizer, store: Store) -> None:
     """Follows a step. It may have stepped other optimizers, which have the same parameters."""
-    parameters = (each for group in optimizer.param_groups for each in group["params"])
-    if is_fused(optimizer) and not any(map(is_outside, parameters)):
+    if is_fused(optimizer):
         return
-    names, common = store.optimizers.named_parameters(optimizer), functools.cache(common_state)
-    for (kind, name), owners in optimizers_of(store).items():
-        states = [
-            SavedState(False, dict(owner.state.get(parameter, {})), common(owner), update_type(parameter))
-            for owner, parameter in owners.items()
-        ]
-        if name in names and not any(
-            isinstance(v, StoredTensor) for each in states for v in each.own.values()
-        ):
-            store.kept_states[kind, name] = states
+    keys, common = {each.key for each in parameters_in(optimizer, store)}, functools.cache(common_state)
+    for (kind, key), owners in optimizers_of(store).items():
+        if key in keys and not any(is_in_runtime(*each) for each in owners.items()):
+            store.kept_states[kind, key] = [
+                SavedState(
+                    False, dict(owner.state.get(its, {})), common(owner), update_type(its), is_fused(owner)
+                )
+                for owner, its in owners.items()
+            ]
+
+
+def is_in_runtime(optimizer: Optimizer, parameter: Tensor) -> bool:
+    return any(isinstance(value, StoredTensor) for value in optimizer.state.get(parameter, {}).values())
 
 
 def states_outside(store: Store) -> SavedStates:
@@ -101,19 +118,16 @@ def states_outside(store: Store) -> SavedStates:
         )
         names = [name for name in state if not (is_inside and name in slots)]
         own = {name: _moments.plain(state[name], moments_of) for name in names}
-        return SavedState(is_inside, own, common(optimizer), update_type(parameter))
+        return SavedState(is_inside, own, common(optimizer), update_type(parameter), is_fused(optimizer))
 
     # The optimizers of the first are gone, and those of the second may come later.
     states = store.kept_states | (store.resumption.states if store.resumption else {})
-    on_host = set()
     for (kind, name), parameters in optimizers_of(store).items():
         states[kind, name] = [saved(optimizer, parameter) for optimizer, parameter in parameters.items()]
-        if not is_fused(next(iter(parameters))):
-            on_host.add(kind)
     return {
-        (kind, name): own
-        for (kind, name), own in states.items()
-        if kind in on_host or len(own) > 1 or own[0].own or own[0].common
+        place: own
+        for place, own in states.items()
+        if len(own) > 1 or own[0].own or own[0].common or not own[0].is_fused
     }
 
 
@@ -121,6 +135,7 @@ def load(store: Store, folder: str, *, with_settings: bool) -> None:
     attachment = Attachment.of_checkpoint(folder)
     saved = GroupSettings.of_checkpoint(folder, attachment.group_tensors)
     settings = saved if with_settings else NO_SETTINGS
+    set_used_gradients_aside(store)
     unfrozen = [key for key, each in store.parameters.items() if each.requires_grad]
     store.make_trainable(unfrozen)
     store.optimizers.load(store.model, folder, settings)
@@ -130,12 +145,13 @@ def load(store: Store, folder: str, *, with_settings: bool) -> None:
             store.make_trainable(sorted(frozen))
             store.optimizers.load(store.model, folder, settings)
     finally:
-        resume(store, attachment.states, saved.moments)
+        resume(store, attachment, saved.moments)
     for kind in attachment.lost:
-        store.notice(f"the checkpoint could not hold the state of {kind}\nhint: load its state_dict() next")
+        store.notice(f"the checkpoint could not hold the state of {kind}\nhint: load its state_dict() too")
 
 
-def resume(store: Store, states: SavedStates, others: dict[str, str | None]) -> None:
+def resume(store: Store, attachment: Attachment, others: dict[str, str | None]) -> None:
+    states = attachment.states
     store.moment_kinds = {key: kind for key in store.updated_keys() if (kind := others.get(key, ADAM))}
     store.owners, store.unclaimed = {}, set(store.moment_kinds)
     for (kind, key), own in states.items():
@@ -146,7 +162,8 @@ def resume(store: Store, states: SavedStates, others: dict[str, str | None]) -> 
         if not any(saved.is_inside for saved in own):
             own.append(SavedState(is_inside=True))
     for optimizer in store.optimizers:  # The checkpoint may be from before its first step.
-        if is_fused(optimizer) or not store.optimizers.makes_state_early.get(optimizer, True):
+        is_saved = kind_in_checkpoint(optimizer) not in attachment.lost
+        if is_fused(optimizer) or (is_saved and store.optimizers.is_known_to_begin_empty(optimizer)):
             forget_common_state(optimizer)
             for parameter in store.optimizers.named_parameters(optimizer).values():
                 optimizer.state.pop(parameter, None)

@@ -94,8 +94,9 @@ class Optimizers:
         self.newer: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # Than the last step.
         self._known = NO_SETTINGS  # Those of the last steps, or of a checkpoint.
         self._is_resuming = False  # No step has followed the loading of those.
-        self.makes_state_early: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
+        self._began_empty: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self.updates = 0
+        self.has_stepped = False  # Since the last backward pass.
         self._updating: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # Their steps are the last update.
 
     def __iter__(self) -> Iterator[Optimizer]:
@@ -116,10 +117,12 @@ class Optimizers:
 
     def note_use(self, optimizer: Optimizer) -> None:
         """Comes before a step or a load gives it state. What it has by then is from its constructor."""
-        if optimizer not in self.makes_state_early:
-            self.makes_state_early[optimizer] = any(
-                not isinstance(each, dict) or each for each in optimizer.state.values()
-            )
+        if optimizer not in self._began_empty:
+            states = optimizer.state.values()
+            self._began_empty[optimizer] = all(isinstance(each, dict) and not each for each in states)
+
+    def is_known_to_begin_empty(self, optimizer: Optimizer) -> bool:
+        return self._began_empty.get(optimizer, False)
 
     def begin_step(self) -> None:
         for optimizer in self._kinds:  # One may step inside another.
@@ -134,12 +137,14 @@ class Optimizers:
         """
         self._known = self._settings_of([optimizer] if optimizer in self._kinds else []).over(self._known)
         if not self._updating or optimizer in self._updating:
-            self.end_update()
+            self._updating.clear()
             self.updates += 1
         self._updating.add(optimizer)
+        self.has_stepped = True
 
-    def end_update(self) -> None:
+    def note_backward(self) -> None:
         self._updating.clear()
+        self.has_stepped = False
 
     def settings(self) -> GroupSettings:
         return self._settings_of(self._kinds).over(self._known)
@@ -149,7 +154,7 @@ class Optimizers:
         changes = [pair for each in self._kinds for pair in self._changes(settings, each)]
         model.load_checkpoint(folder)
         self._known, self._is_resuming, self.updates = settings, True, model.steps()
-        self.end_update()
+        self._updating.clear()
         self._restore(changes, self._kinds)
 
     def named_groups(self, optimizer: Optimizer) -> list[dict[str, Tensor]]:
@@ -201,7 +206,7 @@ class Optimizers:
     def _restore(self, changes: list[tuple[Group, Group]], optimizers: Iterable[Any]) -> None:
         for group, settings in changes:
             for key, value in settings.items():
-                group[key] = in_place_of(group.get(key), value)
+                group[key] = as_setting(group.get(key), value)
         for optimizer in filter(has_clip, optimizers):
             if optimizer.clip is None:
                 optimizer.clip = self._known.clip
@@ -212,7 +217,7 @@ def is_outside(parameter: object) -> bool:
     return type(parameter) in (Tensor, nn.Parameter)
 
 
-def in_place_of(old: object, saved: Any) -> Any:
+def as_setting(old: object, saved: Any) -> Any:
     """JSON has no tuples. Several groups may take one saved tensor, and then write to it."""
     if isinstance(old, Tensor) and isinstance(saved, Tensor):
         return saved.to(old.device, copy=True)

@@ -26,6 +26,7 @@ class SavedState:
     own: State = field(default_factory=dict)
     common: State = field(default_factory=dict)  # The entries of `state` that are not for any parameter.
     dtype: torch.dtype | None = None  # That in which the parameter was updated.
+    is_fused: bool = True
 
 
 # By the kind of optimizer and the parameter's name. Each list has the oldest optimizer's first.
@@ -128,8 +129,9 @@ class Resumption:
 
 def pair(optimizers: list[Optimizer], saved: list[SavedState]) -> list[tuple[Optimizer, SavedState]]:
     """They match from the youngest back. If that is unclear, the first to step has the runtime's moments."""
-    takes_inside = is_fused(optimizers[-1]) or not any(each.own for each in saved)
-    inside = [each for each in saved if each.is_inside and takes_inside]
+    alike = [each for each in saved if all(each.is_fused == is_fused(own) for own in optimizers)]
+    saved = alike if len(alike) >= len(optimizers) else saved
+    inside = [each for each in saved if each.is_inside]
     are_fewer = len(optimizers) < len(saved)
     if inside and (are_fewer or len(saved) == 1):
         return [(optimizer, inside[-1]) for optimizer in optimizers]

@@ -256,7 +256,7 @@ class ModelInTurn:
 def run_backward(owner: weakref.ref[Store], around: Callable[[], Any], backward: Callable[[], None]) -> None:
     """A result must not keep the model alive. Without a model, `backward` raises."""
     if store := owner():
-        store.optimizers.end_update()
+        store.optimizers.note_backward()
         if prepare := store.before_backward():
             prepare()
     with store.running() if store else contextlib.nullcontext(), around():

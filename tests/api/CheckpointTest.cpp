@@ -57,6 +57,19 @@ TEST_P(Checkpoints, KeepACountOfUpdatesThatTheCallerHasSet) {
   EXPECT_EQ(other.position().steps, 8);
 }
 
+TEST_P(Checkpoints, AreSavedBesideGradientsThatHaveMovedToTheHost) {
+  Model model = optimize(net.script(), Net::batch(0), options);
+  model(Net::batch(0)).toTensor().sum().backward();
+  const at::Tensor gradient = model.gradient("table");
+  EXPECT_THAT([&] { model.saveCheckpoint(folder); }, ThrowsMessage<Error>(HasSubstr("clear the gradients")));
+
+  model.moveGradientsToHost();
+  model.saveCheckpoint(folder);
+
+  EXPECT_TRUE(hasCheckpoint(folder));
+  EXPECT_TRUE(model.gradient("table").equal(gradient));
+}
+
 TEST_P(Checkpoints, KeepMomentumThatTheOptionsDoNotAskFor) {
   options.optimizer = Optimizer::Sgd;
   const std::vector<std::string> names{"table", "layer0.weight"};

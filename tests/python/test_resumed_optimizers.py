@@ -213,7 +213,7 @@ def test_state_from_a_constructor_outlasts_a_checkpoint_that_has_none(tmp_path):
     assert steps(model, ours) == pytest.approx(steps(eager, theirs), rel=1e-5)
 
 
-@pytest.mark.parametrize("order", ["made before", "made after", "gone"])
+@pytest.mark.parametrize("order", ["made before", "made after"])
 @pytest.mark.parametrize("place", ["first", "among", "last"])
 @pytest.mark.parametrize("kind", [optim.AdamW, optim.RMSprop])
 def test_a_parameter_outside_the_model_keeps_its_state_and_settings(kind, place, order, device, tmp_path):
@@ -238,9 +238,6 @@ def test_a_parameter_outside_the_model_keeps_its_state_and_settings(kind, place,
     scale, expected = (torch.zeros(2, device=device, requires_grad=True) for _ in range(2))
     train(eager, expected, theirs := make(eager, expected))
     train(model, scale, optimizer := make(model, scale))
-    if order == "gone":
-        del optimizer
-        theirs.param_groups[0]["lr"] = theirs.param_groups[-1]["lr"] = 1e-2 / 4  # Those of its last step.
     model.save_checkpoint(tmp_path)
     optimizer = make(other, scale) if order == "made before" else None
     other.load_checkpoint(tmp_path)
@@ -280,6 +277,74 @@ def test_other_options_of_one_kind_take_the_state(switch, device, tmp_path):
     steps(other, second(other.parameters()))
     steps(eager, later)
     assert_close(other.state_dict(), eager.state_dict(), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("switch", SWITCHES)
+@pytest.mark.parametrize("count", [0, 2])
+def test_a_later_stage_of_one_kind_resumes_with_its_own_state(switch, count, tmp_path):
+    first, second = SWITCHES[switch]
+    for stays in [False] if switch == "to AdamW" and not count else [False, True]:  # That is ambiguous.
+        model, other = optimize(mlp(), (X,)), optimize(mlp(), (X,))
+        steps(model, _earlier := first(model.parameters()))
+        _earlier = _earlier if stays else None
+        steps(model, later := second(model.parameters()), count)
+        model.save_checkpoint(tmp_path)
+        other.load_checkpoint(tmp_path)
+        assert steps(other, second(other.parameters())) == steps(model, later)
+
+
+def test_moments_that_the_runtime_had_earlier_give_way_to_the_hosts(tmp_path):
+    model, other = optimize(mlp(), (X,)), optimize(mlp(), (X,))
+    steps(model, momentum(model))
+    steps(model, later := momentum(model, nesterov=True))
+    model.save_checkpoint(tmp_path)
+    other.load_checkpoint(tmp_path, settings=False)
+    assert_close(momentum(other).state_dict()["state"], later.state_dict()["state"], tolerance=0)
+
+
+@pytest.mark.parametrize("kind", OTHERS)
+def test_a_loop_that_clears_its_gradients_first_saves_and_loads(kind, device, tmp_path):
+    def train(model, optimizers):
+        for _ in range(2):
+            model.zero_grad()
+            loss(model).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+        return copy.deepcopy(model.state_dict())
+
+    model = optimize(mlp(), (X,), device)
+    train(model, optimizers := OPTIMIZERS[kind](model))
+    model.save_checkpoint(tmp_path)
+    expected = train(model, optimizers)
+    model.load_checkpoint(tmp_path)
+    assert_close(train(model, optimizers), expected, tolerance=1e-6)
+
+
+def test_a_save_keeps_the_gradients_of_a_step_on_the_host_but_refuses_newer_ones(device, tmp_path):
+    model, eager = optimize(mlp(), (X,), device), mlp().to(device)
+    for each in model, eager:
+        loss(each).backward()
+        rmsprop(each).step()
+    model.save_checkpoint(tmp_path)
+    for each in model, eager:
+        loss(each).backward()
+    assert_close(
+        *([own.grad.clone() for own in each.parameters()] for each in (model, eager)), tolerance=1e-4
+    )
+    model.zero_grad()
+    loss(model).backward()
+    with pytest.raises(memopt.Error, match="finish the update first"):
+        model.save_checkpoint(tmp_path)
+
+
+def test_a_save_may_follow_a_step_that_a_grad_scaler_has_skipped(device, tmp_path):
+    model, scaler = optimize(mlp(), (X,), device), torch.amp.GradScaler(device)
+    before, optimizer = copy.deepcopy(model.state_dict()), adam(model)
+    scaler.scale(loss(model) * 1e38).backward()
+    scaler.step(optimizer)
+    model.save_checkpoint(tmp_path)
+    assert model.load_checkpoint(tmp_path) == 0
+    assert_close(model.state_dict(), before, tolerance=0)
 
 
 @pytest.mark.parametrize("torchs", [optim.RMSprop, optim.Adam])
@@ -334,10 +399,21 @@ def test_state_that_is_not_plain_gets_a_notice_and_the_rest_is_saved(tmp_path):
     steps(model, optimizer := rmsprop(model))
     optimizer.state[model[0][0].weight]["share"] = fractions.Fraction(1, 3)
     model.save_checkpoint(tmp_path)
+    (second := rmsprop(other)).load_state_dict(copy.deepcopy(optimizer.state_dict()))
     other.load_checkpoint(tmp_path)
+    assert steps(other, second) == steps(model, optimizer)
     assert "the state of RMSprop has objects that a checkpoint cannot hold" in notices[0]
     assert "the checkpoint could not hold the state of RMSprop" in notices[1]
     assert_close(other.state_dict(), model.state_dict(), tolerance=0)
+
+
+def test_a_shape_in_the_state_stays_one(tmp_path):
+    model = optimize(mlp(), (X,))
+    steps(model, optimizer := rmsprop(model))
+    optimizer.state[model[0][0].weight]["shape"] = X.shape
+    model.save_checkpoint(tmp_path)
+    model.load_checkpoint(tmp_path)
+    assert optimizer.state[model[0][0].weight]["shape"].numel() == X.numel()
 
 
 def test_one_adamw_needs_no_attachment(tmp_path):

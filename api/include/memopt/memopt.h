@@ -78,6 +78,9 @@ public:
   void clearGradients(const std::vector<std::string> &names);
   StepResult updateSome(const std::vector<std::string> &names);
 
+  /// Keeps the gradients, but ends the accumulated step, so that a checkpoint can be saved or loaded.
+  void moveGradientsToHost();
+
   /// For a caller who scales an fp16 loss itself. Discards any gradients.
   void stopLossScaling();
 
