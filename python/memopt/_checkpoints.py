@@ -90,12 +90,13 @@ def keep_state(optimizer: Optimizer, store: Store) -> None:
     """Follows a step. It may have stepped other optimizers, which have the same parameters."""
     if is_fused(optimizer):
         return
-    keys, common = {each.key for each in parameters_in(optimizer, store)}, functools.cache(common_state)
+    keys = {each.key for each in parameters_in(optimizer, store)}
+    common, fused = functools.cache(common_state), functools.cache(is_fused)
     for (kind, key), owners in optimizers_of(store).items():
         if key in keys and not any(is_in_runtime(*each) for each in owners.items()):
             store.kept_states[kind, key] = [
                 SavedState(
-                    False, dict(owner.state.get(its, {})), common(owner), update_type(its), is_fused(owner)
+                    False, dict(owner.state.get(its, {})), common(owner), update_type(its), fused(owner)
                 )
                 for owner, its in owners.items()
             ]
@@ -107,18 +108,19 @@ def is_in_runtime(optimizer: Optimizer, parameter: Tensor) -> bool:
 
 def states_outside(store: Store) -> SavedStates:
     """Leaves out each parameter for which the runtime's moments say it all."""
-    moments_of, common = functools.cache(Store.moments), functools.cache(common_state)
+    moments_of = functools.cache(Store.moments)
+    common, fused = functools.cache(common_state), functools.cache(is_fused)
 
     def saved(optimizer: Optimizer, parameter: Tensor) -> SavedState:
         state, slots = optimizer.state.get(parameter, {}), _moments.SLOTS[_moments.kind_of(optimizer)]
         is_inside = (
-            is_fused(optimizer)
+            fused(optimizer)
             and isinstance(parameter, StoredParameter)
             and _moments.is_inside(state, parameter, slots)
         )
         names = [name for name in state if not (is_inside and name in slots)]
         own = {name: _moments.plain(state[name], moments_of) for name in names}
-        return SavedState(is_inside, own, common(optimizer), update_type(parameter), is_fused(optimizer))
+        return SavedState(is_inside, own, common(optimizer), update_type(parameter), fused(optimizer))
 
     # The optimizers of the first are gone, and those of the second may come later.
     states = store.kept_states | (store.resumption.states if store.resumption else {})
