@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from memopt import _C
 from memopt._errors import Error
 from memopt._groups import Group
-from memopt._resumption import SavedState, SavedStates
+from memopt._resumption import Place, SavedState, SavedStates
 from memopt._sources._attributes import is_plain
 
 VERSION = 1
@@ -20,7 +20,11 @@ VERSION = 1
 class Attachment:
     states: SavedStates = field(default_factory=dict)
     group_tensors: dict[int, Group] = field(default_factory=dict)  # By the number of the saved group.
-    lost: list[str] = field(default_factory=list)  # The kinds of optimizer whose state is left out.
+    lost: set[Place] = field(default_factory=set)  # A kind of optimizer is left out whole, or not at all.
+
+    @property
+    def lost_kinds(self) -> list[str]:
+        return sorted({kind for kind, _ in self.lost})
 
     @classmethod
     def holding(cls, states: SavedStates, groups: list[Group]) -> Self:
@@ -37,7 +41,7 @@ class Attachment:
         return cls(
             {(kind, key): own for (kind, key), own in states.items() if kind not in lost},
             {number: own for number, own in enumerate(tensors) if own},
-            sorted(lost),
+            {(kind, key) for kind, key in states if kind in lost},
         )
 
     def as_bytes(self) -> bytes:

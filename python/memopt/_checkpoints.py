@@ -22,6 +22,7 @@ from memopt._resumption import (
     common_state,
     forget_common_state,
     optimizers_of,
+    places_of,
     update_type,
 )
 from memopt._store import Store
@@ -65,7 +66,9 @@ def save(store: Store, folder: str) -> None:
     others = {key: kind for key, kind in kinds.items() if kind != ADAM}
     settings = replace(store.optimizers.settings(), moments=others)
     attachment = Attachment.holding(states, settings.groups)
-    for kind in attachment.lost:
+    if store.resumption:
+        attachment.lost |= store.resumption.lost
+    for kind in attachment.lost_kinds:
         store.notice(
             f"the state of {kind} has objects that a checkpoint cannot hold\nhint: save its state_dict() too"
         )
@@ -148,12 +151,12 @@ def load(store: Store, folder: str, *, with_settings: bool) -> None:
             store.optimizers.load(store.model, folder, settings)
     finally:
         resume(store, attachment, saved.moments)
-    for kind in attachment.lost:
+    for kind in attachment.lost_kinds:
         store.notice(f"the checkpoint could not hold the state of {kind}\nhint: load its state_dict() too")
 
 
 def resume(store: Store, attachment: Attachment, others: dict[str, str | None]) -> None:
-    states = attachment.states
+    states, lost = attachment.states, set(attachment.lost)
     store.moment_kinds = {key: kind for key in store.updated_keys() if (kind := others.get(key, ADAM))}
     store.owners, store.unclaimed = {}, set(store.moment_kinds)
     for (kind, key), own in states.items():
@@ -164,12 +167,14 @@ def resume(store: Store, attachment: Attachment, others: dict[str, str | None]) 
         if not any(saved.is_inside for saved in own):
             own.append(SavedState(is_inside=True))
     for optimizer in store.optimizers:  # The checkpoint may be from before its first step.
-        is_saved = kind_in_checkpoint(optimizer) not in attachment.lost
+        is_saved = kind_in_checkpoint(optimizer) not in attachment.lost_kinds
         if is_fused(optimizer) or (is_saved and store.optimizers.is_known_to_begin_empty(optimizer)):
             forget_common_state(optimizer)
             for parameter in store.optimizers.named_parameters(optimizer).values():
                 optimizer.state.pop(parameter, None)
-    store.resumption, store.kept_states = Resumption(states), {}
+        elif optimizer in store.optimizers.loaded:
+            lost -= places_of(optimizer, store)
+    store.resumption, store.kept_states = Resumption(states, lost), {}
     catch_up(store)
 
 

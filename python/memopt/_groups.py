@@ -92,6 +92,7 @@ class Optimizers:
         self._parameters = parameters
         self._kinds: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()  # Oldest first.
         self.newer: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # Than the last step.
+        self.loaded: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # By `load_state_dict`, since then.
         self._known = NO_SETTINGS  # Those of the last steps, or of a checkpoint.
         self._is_resuming = False  # No step has followed the loading of those.
         self._began_empty: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
@@ -129,6 +130,7 @@ class Optimizers:
             self.note_use(optimizer)
         self._is_resuming = False
         self.newer.clear()
+        self.loaded.clear()
 
     def finish_step(self, optimizer: Optimizer) -> None:
         """A checkpoint has these settings if it is saved when the optimizer no longer exists.

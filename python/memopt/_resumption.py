@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from memopt import _moments
+from memopt._errors import Error
 from memopt._kinds import is_fused, kind_in_checkpoint
 from memopt._moments import Moments, State
 from memopt._store import Store
@@ -29,13 +30,18 @@ class SavedState:
     is_fused: bool = True
 
 
-# By the kind of optimizer and the parameter's name. Each list has the oldest optimizer's first.
-SavedStates = dict[tuple[str, str], list[SavedState]]
+Place = tuple[str, str]  # The kind of optimizer and the parameter's name.
+SavedStates = dict[Place, list[SavedState]]  # Each list has the oldest optimizer's first.
 
 
-def optimizers_of(store: Store) -> dict[tuple[str, str], dict[Optimizer, Tensor]]:
+def places_of(optimizer: Optimizer, store: Store) -> set[Place]:
+    kind = kind_in_checkpoint(optimizer)
+    return {(kind, name) for name in store.optimizers.named_parameters(optimizer)}
+
+
+def optimizers_of(store: Store) -> dict[Place, dict[Optimizer, Tensor]]:
     """Laid out like `SavedStates`. Each has the parameter that it knows by that name."""
-    found: dict[tuple[str, str], dict[Optimizer, Tensor]] = {}
+    found: dict[Place, dict[Optimizer, Tensor]] = {}
     for optimizer in store.optimizers:
         kind = kind_in_checkpoint(optimizer)
         for name, parameter in store.optimizers.named_parameters(optimizer).items():
@@ -60,8 +66,9 @@ def forget_common_state(optimizer: Optimizer) -> None:
 class Resumption:
     """It forgets a parameter's states at that parameter's first step."""
 
-    def __init__(self, states: SavedStates) -> None:
+    def __init__(self, states: SavedStates, lost: set[Place]) -> None:
         self.states = states
+        self.lost = lost  # The checkpoint could not hold these, and no `load_state_dict` has brought them.
         self._given: weakref.WeakKeyDictionary[Optimizer, dict[str, SavedState]] = weakref.WeakKeyDictionary()
         self._used: weakref.WeakSet[SavedState] = weakref.WeakSet()
         self.have_their_own: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # From `load_state_dict`.
@@ -167,6 +174,13 @@ def catch_up(store: Store) -> None:
 
 
 def note_step(optimizer: Optimizer, store: Store) -> None:
+    if store.resumption and store.resumption.lost:
+        if store.resumption.lost & places_of(optimizer, store):
+            raise Error(
+                f"the checkpoint could not hold the state of {kind_in_checkpoint(optimizer)}\n"
+                "hint: call its load_state_dict first; to start afresh, pass a new optimizer's state_dict()"
+            )
+        store.resumption.lost.intersection_update(optimizers_of(store))
     if store.kept_states:
         names = store.optimizers.named_parameters(optimizer)
         store.kept_states = {place: own for place, own in store.kept_states.items() if place[1] not in names}
@@ -177,5 +191,7 @@ def note_step(optimizer: Optimizer, store: Store) -> None:
 
 def note_own_state(optimizer: Optimizer) -> None:
     for store in _moments.stored_parameters(optimizer):
+        store.optimizers.loaded.add(optimizer)
         if store.resumption:
             store.resumption.have_their_own.add(optimizer)
+            store.resumption.lost -= places_of(optimizer, store)

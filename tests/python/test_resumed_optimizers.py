@@ -407,6 +407,46 @@ def test_state_that_is_not_plain_gets_a_notice_and_the_rest_is_saved(tmp_path):
     assert_close(other.state_dict(), model.state_dict(), tolerance=0)
 
 
+@pytest.mark.parametrize("make", [adam, rmsprop])
+@pytest.mark.parametrize("resumed", ["same optimizer", "new optimizer", "saved again"])
+def test_a_step_is_refused_until_state_that_the_checkpoint_lacks_is_loaded(make, resumed, device, tmp_path):
+    model, eager = optimize(mlp(), (X,), device), mlp().to(device)
+    steps(eager, theirs := make(eager))
+    steps(model, optimizer := make(model))
+    optimizer.state[model[0][0].weight]["share"] = fractions.Fraction(1, 3)
+    model.save_checkpoint(tmp_path)
+    state = copy.deepcopy(optimizer.state_dict())
+    steps(model, optimizer)
+    if resumed != "same optimizer":
+        model = optimize(mlp(), (X,), device)
+    model.load_checkpoint(tmp_path)
+    if resumed == "saved again":
+        model.save_checkpoint(tmp_path)
+        model.load_checkpoint(tmp_path)
+    if resumed != "same optimizer":
+        optimizer = make(model)
+    with pytest.raises(memopt.Error, match="call its load_state_dict first"):
+        steps(model, optimizer)
+    optimizer.zero_grad()
+    optimizer.load_state_dict(state)
+    assert steps(model, optimizer) == pytest.approx(steps(eager, theirs), rel=1e-4)
+
+
+@pytest.mark.parametrize("make", [adam, rmsprop])
+def test_training_may_start_afresh_from_a_checkpoint_that_lacks_state(make, tmp_path):
+    model, other, eager = optimize(mlp(), (X,)), optimize(mlp(), (X,)), mlp()
+    steps(model, earlier := rmsprop(model))
+    earlier.state[model[0][0].weight]["share"] = fractions.Fraction(1, 3)
+    model.save_checkpoint(tmp_path)
+    other.load_checkpoint(tmp_path)
+    eager.load_state_dict(model.state_dict())
+    optimizer = make(other)
+    if make is rmsprop:
+        optimizer.load_state_dict(optimizer.state_dict())
+    assert steps(other, optimizer) == pytest.approx(steps(eager, make(eager)), rel=1e-4)
+    assert steps(other, rmsprop(other)) == pytest.approx(steps(eager, rmsprop(eager)), rel=1e-4)
+
+
 def test_a_shape_in_the_state_stays_one(tmp_path):
     model = optimize(mlp(), (X,))
     steps(model, optimizer := rmsprop(model))
