@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from memopt import _C
 from memopt._errors import Error
 from memopt._groups import Group
+from memopt._plain import is_plain
 from memopt._resumption import Place, SavedState, SavedStates
-from memopt._sources._attributes import is_plain
 
 VERSION = 1
 

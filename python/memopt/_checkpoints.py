@@ -21,7 +21,7 @@ from memopt._resumption import (
     catch_up,
     common_state,
     forget_common_state,
-    optimizers_of,
+    optimizers_to_save,
     places_of,
     update_type,
 )
@@ -95,7 +95,7 @@ def keep_state(optimizer: Optimizer, store: Store) -> None:
         return
     keys = {each.key for each in parameters_in(optimizer, store)}
     common, fused = functools.cache(common_state), functools.cache(is_fused)
-    for (kind, key), owners in optimizers_of(store).items():
+    for (kind, key), owners in optimizers_to_save(store).items():
         if key in keys and not any(is_in_runtime(*each) for each in owners.items()):
             store.kept_states[kind, key] = [
                 SavedState(
@@ -127,7 +127,7 @@ def states_outside(store: Store) -> SavedStates:
 
     # The optimizers of the first are gone, and those of the second may come later.
     states = store.kept_states | (store.resumption.states if store.resumption else {})
-    for (kind, name), parameters in optimizers_of(store).items():
+    for (kind, name), parameters in optimizers_to_save(store).items():
         states[kind, name] = [saved(optimizer, parameter) for optimizer, parameter in parameters.items()]
     return {
         place: own
@@ -166,6 +166,7 @@ def resume(store: Store, attachment: Attachment, others: dict[str, str | None]) 
         own = states.setdefault((kind, key), [])
         if not any(saved.is_inside for saved in own):
             own.append(SavedState(is_inside=True))
+    changed = []
     for optimizer in store.optimizers:  # The checkpoint may be from before its first step.
         is_saved = kind_in_checkpoint(optimizer) not in attachment.lost_kinds
         if is_fused(optimizer) or (is_saved and store.optimizers.is_known_to_begin_empty(optimizer)):
@@ -174,8 +175,12 @@ def resume(store: Store, attachment: Attachment, others: dict[str, str | None]) 
                 optimizer.state.pop(parameter, None)
         elif optimizer in store.optimizers.loaded:
             lost -= places_of(optimizer, store)
-    store.resumption, store.kept_states = Resumption(states, lost), {}
+        elif is_saved and store.optimizers.has_lost_its_first_state(optimizer):
+            changed.append(optimizer)
+    resumption = Resumption(states, lost)
+    store.resumption, store.kept_states = resumption, {}
     catch_up(store)
+    resumption.outdated.update(each for each in changed if not resumption.has_given_all(each, store))
 
 
 def frozen_with_moments(store: Store, folder: str, *, trains: bool) -> set[str]:

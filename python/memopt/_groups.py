@@ -125,6 +125,10 @@ class Optimizers:
     def is_known_to_begin_empty(self, optimizer: Optimizer) -> bool:
         return self._began_empty.get(optimizer, False)
 
+    def has_lost_its_first_state(self, optimizer: Optimizer) -> bool:
+        """Whether its constructor made state, as Adagrad's does, which may have changed since."""
+        return not self._began_empty.get(optimizer, True)
+
     def begin_step(self) -> None:
         for optimizer in self._kinds:  # One may step inside another.
             self.note_use(optimizer)

@@ -49,6 +49,20 @@ def optimizers_of(store: Store) -> dict[Place, dict[Optimizer, Tensor]]:
     return found
 
 
+def optimizers_to_save(store: Store) -> dict[Place, dict[Optimizer, Tensor]]:
+    """Leaves out those for which the checkpoint that was loaded still has the last word."""
+    found = optimizers_of(store)
+    if not (resumption := store.resumption) or not (resumption.states or resumption.outdated):
+        return found
+    unclear = resumption.unclear_places(store)
+    return {
+        place: current
+        for place, own in found.items()
+        if place not in unclear
+        and (current := {each: own[each] for each in own if each not in resumption.outdated})
+    }
+
+
 def update_type(parameter: Tensor) -> torch.dtype:
     return _moments.master_type(parameter) if isinstance(parameter, StoredParameter) else parameter.dtype
 
@@ -72,6 +86,36 @@ class Resumption:
         self._given: weakref.WeakKeyDictionary[Optimizer, dict[str, SavedState]] = weakref.WeakKeyDictionary()
         self._used: weakref.WeakSet[SavedState] = weakref.WeakSet()
         self.have_their_own: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # From `load_state_dict`.
+        # The checkpoint has nothing for these, and what they have is from a later time.
+        self.outdated: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+    def has_given_all(self, optimizer: Optimizer, store: Store) -> bool:
+        return self._given.get(optimizer, {}).keys() >= store.optimizers.named_parameters(optimizer).keys()
+
+    def unclear_places(self, store: Store) -> set[Place]:
+        """Where an optimizer could stand for one that had stepped, or for a newer one that had not."""
+        return {
+            place
+            for place, optimizers in optimizers_of(store).items()
+            if is_unclear(list(optimizers), self.states.get(place, []))
+            and not all(each in self.have_their_own for each in optimizers)
+        }
+
+    def refuse_step(self, optimizer: Optimizer, store: Store) -> None:
+        """If the checkpoint does not say what state it has."""
+        kind, places = kind_in_checkpoint(optimizer), places_of(optimizer, store)
+        hint = "call its load_state_dict first; to start afresh, pass a new optimizer's state_dict()"
+        if self.lost & places:
+            raise Error(f"the checkpoint could not hold the state of {kind}\nhint: {hint}")
+        if optimizer in self.outdated:
+            raise Error(
+                f"the checkpoint is older than this {kind}, and cannot reset it\nhint: make a new one"
+            )
+        if places & self.states.keys() and places & self.unclear_places(store):
+            raise Error(
+                f"the checkpoint has several optimizers like this {kind}, and the newest had not stepped\n"
+                "hint: make all of them again, in the same order"
+            )
 
     def hand_out(self, store: Store, only: Collection[Optimizer] | None = None) -> None:
         """A new optimizer may change which state an older one gets."""
@@ -134,10 +178,19 @@ class Resumption:
                 given.pop(key, None)
 
 
+def candidates(optimizers: list[Optimizer], saved: list[SavedState]) -> list[SavedState]:
+    alike = [each for each in saved if all(each.is_fused == is_fused(own) for own in optimizers)]
+    return alike if len(alike) >= len(optimizers) else saved
+
+
+def is_unclear(optimizers: list[Optimizer], saved: list[SavedState]) -> bool:
+    stepped = [each.is_inside or bool(each.own) for each in candidates(optimizers, saved)]
+    return len(optimizers) < len(stepped) and any(stepped) and not stepped[-1]
+
+
 def pair(optimizers: list[Optimizer], saved: list[SavedState]) -> list[tuple[Optimizer, SavedState]]:
     """They match from the youngest back. If that is unclear, the first to step has the runtime's moments."""
-    alike = [each for each in saved if all(each.is_fused == is_fused(own) for own in optimizers)]
-    saved = alike if len(alike) >= len(optimizers) else saved
+    saved = candidates(optimizers, saved)
     inside = [each for each in saved if each.is_inside]
     are_fewer = len(optimizers) < len(saved)
     if inside and (are_fewer or len(saved) == 1):
@@ -174,13 +227,10 @@ def catch_up(store: Store) -> None:
 
 
 def note_step(optimizer: Optimizer, store: Store) -> None:
-    if store.resumption and store.resumption.lost:
-        if store.resumption.lost & places_of(optimizer, store):
-            raise Error(
-                f"the checkpoint could not hold the state of {kind_in_checkpoint(optimizer)}\n"
-                "hint: call its load_state_dict first; to start afresh, pass a new optimizer's state_dict()"
-            )
-        store.resumption.lost.intersection_update(optimizers_of(store))
+    if store.resumption and (store.resumption.states or store.resumption.lost or store.resumption.outdated):
+        store.resumption.refuse_step(optimizer, store)
+        if store.resumption.lost:
+            store.resumption.lost.intersection_update(optimizers_of(store))
     if store.kept_states:
         names = store.optimizers.named_parameters(optimizer)
         store.kept_states = {place: own for place, own in store.kept_states.items() if place[1] not in names}
@@ -194,4 +244,5 @@ def note_own_state(optimizer: Optimizer) -> None:
         store.optimizers.loaded.add(optimizer)
         if store.resumption:
             store.resumption.have_their_own.add(optimizer)
+            store.resumption.outdated.discard(optimizer)
             store.resumption.lost -= places_of(optimizer, store)

@@ -137,6 +137,25 @@ def test_the_optimizer_of_an_earlier_stage_need_not_be_made_again(make, tmp_path
 
 
 @pytest.mark.parametrize("make", [adam, adamw, rmsprop])
+@pytest.mark.parametrize("saves_again", [False, True])
+def test_one_optimizer_that_could_stand_for_either_of_two_is_refused(make, saves_again, tmp_path):
+    model, other = optimize(mlp(), (X,)), optimize(mlp(), (X,))
+    steps(model, earlier := make(model))
+    later = make(model)
+    model.save_checkpoint(tmp_path)
+    other.load_checkpoint(tmp_path)
+    first = make(other)
+    if saves_again:
+        other.save_checkpoint(tmp_path)
+        other.load_checkpoint(tmp_path)
+    with pytest.raises(memopt.Error, match="make all of them again"):
+        steps(other, first)
+    other.zero_grad()
+    second = make(other)
+    assert [steps(other, first), steps(other, second)] == [steps(model, earlier), steps(model, later)]
+
+
+@pytest.mark.parametrize("make", [adam, adamw, rmsprop])
 def test_state_that_the_caller_loads_replaces_only_that_optimizers(make, tmp_path):
     model, other = optimize(mlp(), (X,)), optimize(mlp(), (X,))
     steps(model, second := make(model))
@@ -211,6 +230,23 @@ def test_state_from_a_constructor_outlasts_a_checkpoint_that_has_none(tmp_path):
     ours, theirs = (optim.Adagrad(each.parameters(), initial_accumulator_value=3) for each in (model, eager))
     model.load_checkpoint(tmp_path)
     assert steps(model, ours) == pytest.approx(steps(eager, theirs), rel=1e-5)
+
+
+@pytest.mark.parametrize("saves_again", [False, True])
+def test_an_optimizer_that_a_rollback_cannot_reset_is_refused(saves_again, tmp_path):
+    model, eager = optimize(mlp(), (X,)), mlp()
+    model.save_checkpoint(tmp_path)
+    steps(model, outdated := optim.Adagrad(model.parameters(), eps=1e-3))
+    model.load_checkpoint(tmp_path)
+    if saves_again:
+        model.save_checkpoint(tmp_path)
+        model.load_checkpoint(tmp_path)
+    with pytest.raises(memopt.Error, match="older than this Adagrad"):
+        steps(model, outdated)
+    model.zero_grad()
+    ours, theirs = (optim.Adagrad(each.parameters(), eps=1e-3) for each in (model, eager))
+    outdated.load_state_dict(ours.state_dict())
+    assert steps(model, outdated) == pytest.approx(steps(eager, theirs), rel=1e-5)
 
 
 @pytest.mark.parametrize("order", ["made before", "made after"])

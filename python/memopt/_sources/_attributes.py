@@ -1,34 +1,74 @@
 """A checkpoint's part for attributes that forward has changed, and buffers that the caller has replaced."""
 
-import copy
+import contextlib
 import io
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from memopt._sources._snapshot import VARIABLE
+from memopt._errors import Error
+from memopt._plain import NotPlainError, Packed, is_plain, pack, unpack
+from memopt._sources._snapshot import VARIABLE, dotted
 from memopt._sources._variables import MISSING
 from memopt._stored import StoredTensor
 
 VERSION = 1
 
 
-def is_plain(value: object) -> bool:
-    if type(value) in (list, tuple, set):
-        return all(map(is_plain, value))  # type: ignore[call-overload]
-    if type(value) is dict:
-        return all(map(is_plain, value.items()))
-    return type(value) in (Tensor, type(None), bool, int, float, str, bytes, torch.dtype, torch.Size)
+class NotInCheckpoint:
+    """Stands for an attribute's value. Forward may replace it, but not use it."""
+
+    __slots__ = ("_place",)
+
+    def __init__(self, place: str) -> None:
+        self._place = place
+
+    def _refuse(self, *_args: object, **_kwargs: object) -> NoReturn:
+        raise Error(
+            f"forward changes {self._place}, and the checkpoint could not hold its value\n"
+            "hint: save it yourself, and assign it after load_checkpoint"
+        )
+
+    __bool__ = __call__ = __contains__ = __getitem__ = __setitem__ = __iter__ = __len__ = _refuse
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):  # Python and torch probe for these.
+            raise AttributeError(name)
+        self._refuse()
+
+
+def packed_or_none(value: object) -> Packed | None:
+    try:
+        return pack(value)
+    except NotPlainError:
+        return None
+
+
+def can_unpack(packed: Packed | None, present: object) -> bool:
+    with contextlib.suppress(NotPlainError):
+        if packed:
+            unpack(packed, present, in_place=False)
+            return True
+    return False
+
+
+def derived_places(root: nn.Module) -> set[str]:
+    """An RNN lists its weights anew when they are replaced."""
+    paths = [path for path, part in root.named_modules() if isinstance(part, nn.RNNBase)]
+    return {dotted(path, name) for path in paths for name in ("_flat_weights", "_flat_weight_refs")}
 
 
 class ChangedAttributes:
     def __init__(self, root: nn.Module, notice: Callable[[str], None]) -> None:
         self._root, self._notice = weakref.proxy(root), notice
-        self._first: dict[str, Any] = {}
-        self._groups: set[frozenset[str]] = set()  # Changed together, so saved together or not at all.
+        self._first: dict[str, Any] = {}  # Copies, where a checkpoint could hold the value.
+        self._originals: dict[str, object] = {}  # The objects among those, which the caller may hold too.
+        self._groups: set[frozenset[str]] = set()  # Changed together, so resumed together or not at all.
+        self._changed: set[str] = set()
+        self._recurring: set[str] = set()  # Changed by several calls, so not set up by a first call alone.
         self._loaded: dict[str, Any] = {}
         self._buffers = dict(root.named_buffers(remove_duplicate=False))
 
@@ -42,17 +82,20 @@ class ChangedAttributes:
         except AttributeError:
             return MISSING
 
-    def has_seen(self, places: set[str]) -> bool:
-        return frozenset(places) in self._groups
+    def note_call(self, places: set[str]) -> bool:
+        """A call has changed these. Returns whether no call has changed just these before."""
+        self._recurring |= self._changed & places
+        self._changed |= places
+        return frozenset(places) not in self._groups
 
     def will_change(self, places: set[str]) -> None:
         self._groups.add(frozenset(places))
         for place in places - self._first.keys():
             value = self._get(place)
-            if type(value) is Tensor:
-                self._first[place] = value.detach().clone()
-            elif isinstance(value, StoredTensor) or value is MISSING or is_plain(value):
-                self._first[place] = copy.copy(value) if isinstance(value, list | dict | set) else value
+            packed = packed_or_none(value)
+            self._first[place] = unpack(packed, value, in_place=False) if packed else value
+            if packed and not is_plain(value):
+                self._originals[place] = value
 
     def _note_replaced_buffers(self) -> None:
         for place, stored in self._buffers.items():
@@ -62,36 +105,74 @@ class ChangedAttributes:
 
     def save(self) -> bytes:
         self._note_replaced_buffers()
-        saved = {}
+        plain, groups = {}, []
         lost: set[str] = set()
         for group in self._groups:
             lost.update(place for place in group if place.startswith(VARIABLE))
             values = {place: value for place in group if (value := self._get(place)) is not MISSING}
             values = {place: value for place, value in values.items() if not isinstance(value, StoredTensor)}
             if is_plain(values):
-                saved.update(values)
+                plain.update(values)
             else:
-                lost |= group
-        if lost := lost - saved.keys():
+                groups.append({place: self._entry(place, value) for place, value in values.items()})
+                lost.update(place for place, entry in groups[-1].items() if entry["packed"] is None)
+        if lost:
             self._notice(f"forward changes {min(lost)}, which a checkpoint cannot hold")
-        if not saved:
+        if not plain and not groups:
             return b""
-        torch.save({"version": VERSION, "attributes": saved}, file := io.BytesIO())
+        torch.save({"version": VERSION, "attributes": plain, "groups": groups}, file := io.BytesIO())
         return file.getvalue()
+
+    def _entry(self, place: str, value: object) -> dict[str, Any]:
+        is_first = value is self._originals.get(place, MISSING)
+        return {"packed": packed_or_none(value), "in_place": is_first, "recurs": place in self._recurring}
 
     def read(self, saved: bytes) -> None:
         """Changes nothing yet, since the rest of the checkpoint may still be refused."""
         loaded = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True) if saved else None
         if loaded is not None and (not isinstance(loaded, dict) or loaded.get("version") != VERSION):
             raise ValueError("the checkpoint's attributes are from another kind of model, or a newer mem-opt")
-        self._loaded = loaded["attributes"] if loaded else {}
+        self._loaded = loaded or {}
 
     def restore(self) -> None:
         loaded, self._loaded = self._loaded, {}
+        plain, groups = loaded.get("attributes", {}), loaded.get("groups", [])
         self._note_replaced_buffers()
-        self.will_change(set(loaded))
-        for place, value in (self._first | loaded).items():
-            if value is not MISSING:
-                setattr(*self._owner(place), copy.deepcopy(value) if is_plain(value) else value)
-            elif self._get(place) is not MISSING:
-                delattr(*self._owner(place))
+        for group in (plain, *groups):
+            self.will_change(set(group))
+        later = {place: self._get(place) for group in groups for place in group}
+        for place, value in self._first.items():
+            self._set(place, self._as_at_first(place, value))
+        for group in groups:
+            self._restore_group(group, later)
+        for place, value in plain.items():
+            self._set(place, value)
+
+    def _as_at_first(self, place: str, first: object) -> object:
+        if (packed := packed_or_none(first)) is None:
+            return first
+        original = self._originals.get(place, MISSING)
+        in_place = original is not MISSING and can_unpack(packed, original)
+        return unpack(packed, original if in_place else first, in_place=in_place)
+
+    def _restore_group(self, group: dict[str, dict[str, Any]], later: dict[str, Any]) -> None:
+        """What only one call sets up and cannot be rebuilt, such as a function, is left to the next call."""
+        examples = {  # Values that have its classes: the first one, or else the one before the load.
+            place: [each for each in (self._get(place), later[place]) if can_unpack(entry["packed"], each)]
+            for place, entry in group.items()
+        }
+        if not all(examples[place] or entry["recurs"] for place, entry in group.items()):
+            return
+        for place, entry in group.items():
+            if entry["recurs"]:
+                self._recurring.add(place)
+            if examples[place]:
+                self._set(place, unpack(entry["packed"], examples[place][0], in_place=entry["in_place"]))
+            else:
+                self._set(place, NotInCheckpoint(place))
+
+    def _set(self, place: str, value: object) -> None:
+        if value is not MISSING:
+            setattr(*self._owner(place), value)
+        elif self._get(place) is not MISSING:
+            delattr(*self._owner(place))

@@ -23,7 +23,7 @@ from memopt._errors import Error, RestartError
 from memopt._options import Arguments
 from memopt._signals import held, interruptibly
 from memopt._sources import _bitsandbytes
-from memopt._sources._attributes import ChangedAttributes
+from memopt._sources._attributes import ChangedAttributes, derived_places
 from memopt._sources._call import Call, Target
 from memopt._sources._copy import copy_module
 from memopt._sources._generators import Seed, refuse_in_capture
@@ -44,7 +44,8 @@ class EagerSource(Source):
         self._weights = set(self._leaves.values())
         self._plain_class = type(module)
         root = copy_module(module, tensors.take_replacements(), class_for(module), shares_attributes=True)
-        self._scratch = _bitsandbytes.prepare(root)  # The attributes that a checkpoint need not hold.
+        # The attributes that a checkpoint need not hold.
+        self._scratch = _bitsandbytes.prepare(root) | derived_places(root)
         self.saves_from_copies = _bitsandbytes.is_repacked(root)
         self._attach(root)
         self.attributes = ChangedAttributes(root, self._settings.notice)
@@ -259,7 +260,7 @@ class EagerSource(Source):
     def _note_changed(self, before: Snapshot, changed: set[str]) -> None:
         """An attribute's first change is announced with the module as it was before the call."""
         places = changed - self._scratch
-        if places and not self.attributes.has_seen(places):
+        if places and self.attributes.note_call(places):
             with before.restored(lambda tensor: tensor):
                 self.attributes.will_change(places)
 

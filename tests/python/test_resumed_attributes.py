@@ -1,0 +1,169 @@
+"""After a load, what forward keeps in its module's attributes is as it was, or its use is refused."""
+
+import collections
+import dataclasses
+import enum
+import types
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from twins import WIDTH, Body, adamw, assert_close, batches, mlp, optimize, train
+
+import memopt
+
+Pair = collections.namedtuple("Pair", "count mean")
+Phase = enum.Enum("Phase", "WARM HOT")
+
+
+@dataclasses.dataclass
+class Annealer:
+    count: int = 0
+    means: list = dataclasses.field(default_factory=list)
+
+    def factor(self, y):
+        self.count += 1
+        self.means.append(y.detach().mean())
+        return 1 / self.count + sum(self.means)
+
+
+def slides_a_window(self, y):
+    self.kept.append(y.detach().mean())
+    return y + sum(self.kept)
+
+
+def counts_by_key(self, y):
+    self.kept["calls"] += 1
+    return y / self.kept["calls"]
+
+
+def writes_an_array(self, y):
+    self.kept += 1
+    return y / float(self.kept.sum())
+
+
+def replaces_a_scalar(self, y):
+    self.kept = np.sqrt(self.kept)
+    return y / float(self.kept)
+
+
+def replaces_a_pair(self, y):
+    self.kept = Pair(self.kept.count + 1, y.detach().mean() + self.kept.mean)
+    return y / self.kept.count + self.kept.mean
+
+
+def alternates(self, y):
+    self.kept = Phase.HOT if self.kept is Phase.WARM else Phase.WARM
+    return y * self.kept.value
+
+
+def replaces_one_of_two(self, y):
+    self.kept[1] = types.SimpleNamespace(count=self.kept[1].count + 1)
+    return y * self.kept[0].count / self.kept[1].count
+
+
+def keeps_a_distribution(self, y):
+    self.kept += 1
+    self.last = torch.distributions.Normal(y.detach(), 1.0, validate_args=False)
+    return y / self.kept
+
+
+BEHAVIOURS = {
+    "deque": (slides_a_window, lambda: collections.deque(maxlen=2)),
+    "Counter": (counts_by_key, collections.Counter),
+    "defaultdict": (counts_by_key, lambda: collections.defaultdict(int)),
+    "array": (writes_an_array, lambda: np.zeros((2, 3))),
+    "NumPy's scalar": (replaces_a_scalar, lambda: np.float32(81)),
+    "namedtuple": (replaces_a_pair, lambda: Pair(0, 0.0)),
+    "enum": (alternates, lambda: Phase.WARM),
+    "object": (lambda self, y: y * self.kept.factor(y), Annealer),
+    "object in a dict": (lambda self, y: y * self.kept["a"].factor(y), lambda: {"a": Annealer()}),
+    "one object twice": (replaces_one_of_two, lambda: [types.SimpleNamespace(count=1)] * 2),
+    "never read": (keeps_a_distribution, int),
+}
+
+
+def module_with(behaviour, kept):
+    return Body(lambda self, x: behaviour(self, self.layers(x)), layers=mlp(), kept=kept)
+
+
+def resumed(make, order, count, folder, device="cpu"):
+    model = optimize(make(), batches()[0], device)
+    train(model, batches(count), device, optimizer=(optimizer := adamw(model)))
+    model.save_checkpoint(folder)
+    if order == "rolled back":
+        train(model, batches(2), device, optimizer=optimizer)
+    else:
+        model = optimize(make(), batches()[0], device)
+    model.load_checkpoint(folder)
+    if order == "saved again":
+        model.save_checkpoint(folder)
+        model.load_checkpoint(folder)
+    return model
+
+
+def later_losses(eager, count, device="cpu"):
+    train(eager.to(device), batches(count), device, optimizer=(optimizer := adamw(eager)))
+    return train(eager, batches(3), device, optimizer=optimizer)
+
+
+ORDERS = pytest.mark.parametrize("order", ["new model", "saved again", "rolled back"])
+
+
+@ORDERS
+@pytest.mark.parametrize("count", [0, 3])
+@pytest.mark.parametrize("name", BEHAVIOURS)
+def test_a_resumed_run_is_eagers_uninterrupted_one(name, count, order, tmp_path):
+    behaviour, first = BEHAVIOURS[name]
+    model = resumed(lambda: module_with(behaviour, first()), order, count, tmp_path)
+    assert_close(train(model, batches(3)), later_losses(module_with(behaviour, first()), count))
+
+
+def test_an_object_that_the_caller_holds_is_restored_in_place(device, tmp_path):
+    behaviour, made = BEHAVIOURS["object"][0], []
+    model = resumed(
+        lambda: made.append(Annealer()) or module_with(behaviour, made[-1]), "new model", 3, tmp_path, device
+    )
+    assert model.kept is made[-1] and made[-1].count == 3
+    assert_close(
+        train(model, batches(3), device), later_losses(module_with(behaviour, Annealer()), 3, device)
+    )
+
+
+@ORDERS
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_function_from_a_first_call_is_made_again(count, order, tmp_path):
+    def makes_a_function(self, y):
+        if not self.kept:
+            self.kept, self.scale = True, lambda x: 2 * x
+        return self.scale(y)
+
+    model = resumed(lambda: module_with(makes_a_function, False), order, count, tmp_path)
+    assert_close(train(model, batches(3)), later_losses(module_with(makes_a_function, False), count))
+
+
+@ORDERS
+def test_a_forward_that_reads_what_the_checkpoint_lacks_is_refused_until_that_is_assigned(order, tmp_path):
+    def chains(self, y):
+        factor = 0.5 * self.kept() if self.kept else 1.0
+        self.kept = lambda: factor
+        return y * factor
+
+    model = resumed(lambda: module_with(chains, None), order, 3, tmp_path)
+    with pytest.raises(memopt.Error, match="forward changes kept, and the checkpoint could not hold"):
+        train(model, batches(1))
+    model.kept = lambda: 0.25
+    assert_close(train(model, batches(3)), later_losses(module_with(chains, None), 3))
+
+
+@ORDERS
+def test_an_rnn_whose_weight_is_replaced_in_every_call_resumes(order, tmp_path):
+    def make():
+        torch.manual_seed(0)
+        with warnings.catch_warnings(action="ignore"):
+            rnn = nn.utils.weight_norm(nn.GRU(WIDTH, WIDTH), "weight_hh_l0")
+        return Body(lambda self, x: self.rnn(x)[0], rnn=rnn)
+
+    assert_close(train(resumed(make, order, 3, tmp_path), batches(3)), later_losses(make(), 3))
