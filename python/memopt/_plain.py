@@ -7,9 +7,9 @@ import sys
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from memopt._sources._snapshot import OPAQUE, is_python_object, slot_names
+from memopt._sources._snapshot import is_record
 
 LEAVES = Tensor, type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size
 DICTS = dict, collections.OrderedDict, collections.Counter, collections.defaultdict
@@ -30,12 +30,6 @@ def is_plain(value: object) -> bool:
     if type(value) is dict:
         return all(map(is_plain, value.items()))
     return type(value) in LEAVES
-
-
-def is_record(value: object) -> bool:
-    """Whether its `__dict__` is all of its state."""
-    is_other = isinstance(value, (*OPAQUE, *DICTS, *COLLECTIONS, Tensor, nn.Module))
-    return not is_other and is_python_object(value) and hasattr(value, "__dict__") and not slot_names(value)
 
 
 def pack(value: Any, within: frozenset[int] = frozenset()) -> Packed:

@@ -122,6 +122,17 @@ def test_a_checkpoint_holds_what_forward_changed(behaviour, tmp_path):
     assert_close(train(model, batches(2)), losses[0])
 
 
+def test_a_module_may_hold_its_optimizer(device):
+    def run(model):
+        model.optimizer = torch.optim.AdamW(model.parameters(), 1e-2, eps=1e-4)
+        return train(model, batches(), device, optimizer=model.optimizer)
+
+    def make():
+        return Body(lambda self, x: self.layers(x) / self.optimizer.param_groups[0]["lr"], layers=mlp())
+
+    assert_close(run(optimize(make(), None, device)), run(make().to(device)), tolerance=1e-3)
+
+
 def test_the_loop_may_change_attributes_and_modes(device):
     module = nn.Sequential(mlp(dropout=0.1), nn.BatchNorm1d(WIDTH))
     model, eager = train_both(module, batches(), device)

@@ -9,6 +9,8 @@ import warnings
 import numpy as np
 import pytest
 import torch
+import transformers as hf
+from stock import batch_for, tiny
 from torch import nn
 from twins import WIDTH, Body, adamw, assert_close, batches, mlp, optimize, train
 
@@ -80,6 +82,10 @@ BEHAVIOURS = {
     "enum": (alternates, lambda: Phase.WARM),
     "object": (lambda self, y: y * self.kept.factor(y), Annealer),
     "object in a dict": (lambda self, y: y * self.kept["a"].factor(y), lambda: {"a": Annealer()}),
+    "object with a function": (
+        lambda self, y: y * self.kept.inner.factor(y),
+        lambda: types.SimpleNamespace(inner=Annealer(), log=print),
+    ),
     "one object twice": (replaces_one_of_two, lambda: [types.SimpleNamespace(count=1)] * 2),
     "never read": (keeps_a_distribution, int),
 }
@@ -167,3 +173,51 @@ def test_an_rnn_whose_weight_is_replaced_in_every_call_resumes(order, tmp_path):
         return Body(lambda self, x: self.rnn(x)[0], rnn=rnn)
 
     assert_close(train(resumed(make, order, 3, tmp_path), batches(3)), later_losses(make(), 3))
+
+
+@ORDERS
+def test_a_field_of_an_object_that_forward_made_is_right_or_refused(order, tmp_path):
+    def makes_an_object(self, y):
+        self.kept = self.kept or Annealer()
+        return y * self.kept.factor(y)
+
+    model = resumed(lambda: module_with(makes_an_object, None), order, 3, tmp_path)
+    if order == "rolled back":
+        assert_close(train(model, batches(3)), later_losses(module_with(makes_an_object, None), 3))
+    else:
+        with pytest.raises(memopt.Error, match="forward changes kept, and the checkpoint could not hold"):
+            train(model, batches(1))
+
+
+def test_a_load_changes_only_the_fields_that_forward_set(tmp_path):
+    def make(**settings):
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        return optimize(hf.BertForSequenceClassification(hf.BertConfig(**sizes, **settings)), batch)
+
+    batch = {"input_ids": torch.ones(2, 4, dtype=torch.long), "labels": torch.tensor([0, 1])}
+    model, other = make(), make(id2label={0: "no", 1: "yes"})
+    train(model, [batch])
+    model.save_checkpoint(tmp_path)
+    model.config.id2label = other.config.id2label
+    for each in model, other:
+        each.load_checkpoint(tmp_path)
+        assert (each.config.id2label[1], each.config.problem_type) == ("yes", "single_label_classification")
+
+
+@pytest.mark.parametrize("hooks_first", [False, True])
+def test_hooks_that_forward_adds_come_back_once_and_the_callers_stay(hooks_first, tmp_path):
+    eager, seen = tiny("llama"), []
+    batch = batch_for(eager, 0) | {"output_hidden_states": True}
+    model, other = (optimize(tiny("llama"), batch) for _ in range(2))
+    with torch.no_grad():
+        expected = eager(**batch).hidden_states
+        for each in [] if hooks_first else [model]:
+            each(**batch)
+        model.model.layers[0].register_forward_hook(lambda *_: seen.append(1))
+        for each in model, model, model, other:
+            model(**batch)
+            model.save_checkpoint(tmp_path)
+            each.load_checkpoint(tmp_path)
+            seen.clear()
+            assert_close(each(**batch).hidden_states, expected)
+            assert bool(seen) == (each is model)

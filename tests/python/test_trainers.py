@@ -199,6 +199,27 @@ def test_lightning_fits_validates_saves_and_resumes(tmp_path):
     assert_close(run(optimized, tmp_path / "ours"), run(lambda model: model, tmp_path / "theirs"))
 
 
+class WholeTask(Task):
+    def forward(self, **batch):
+        return self.model(**batch).loss
+
+    def training_step(self, batch):
+        self.log("loss", loss := self(**batch), batch_size=1)
+        return loss
+
+
+@pytest.mark.filterwarnings("ignore:.*does not have many workers", "ignore:.*LeafSpec")
+def test_a_lightning_module_may_itself_be_optimized():
+    def run(task):
+        data = torch.utils.data.DataLoader([batch_for(llama(), step) for step in range(3)], batch_size=None)
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+        (trainer := lightning.Trainer(accelerator="cpu", max_epochs=2, **quiet)).fit(task, data, data)
+        return trainer.callback_metrics["loss"], task.state_dict()
+
+    ours = memopt.optimize(WholeTask(llama()), budget="64MiB", device="cpu", amp="off")
+    assert_close(run(ours), run(WholeTask(llama())))
+
+
 @pytest.mark.parametrize("make", [llama, lora, functools.partial(tiny, "t5")])
 @pytest.mark.parametrize("options", [{}, {"do_sample": True}, {"num_beams": 3}])
 def test_generate_works_on_a_model_in_training(make, options, device):

@@ -1,6 +1,7 @@
 """A checkpoint's part for attributes that forward has changed, and buffers that the caller has replaced."""
 
 import contextlib
+import functools
 import io
 import weakref
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from torch import nn
 
 from memopt._errors import Error
 from memopt._plain import NotPlainError, Packed, is_plain, pack, unpack
-from memopt._sources._snapshot import VARIABLE, dotted
+from memopt._sources._snapshot import VARIABLE, dotted, is_record
 from memopt._sources._variables import MISSING
 from memopt._stored import StoredTensor
 
@@ -40,6 +41,28 @@ class NotInCheckpoint:
         self._refuse()
 
 
+def parent(place: str) -> str:
+    return place.rpartition(".")[0]
+
+
+def has_members(owner: object) -> bool:
+    return isinstance(owner, nn.Module | dict) or is_record(owner)
+
+
+def entry_of(owner: object, name: str) -> tuple[dict[Any, Any], object]:
+    """Hooks lie in a dict, by their numbers."""
+    return (owner, int(name) if name.isdigit() else name) if isinstance(owner, dict) else (vars(owner), name)
+
+
+def member(owner: object, name: str) -> Any:
+    if isinstance(owner, nn.Module):
+        return getattr(owner, name, MISSING)
+    if not has_members(owner):
+        return MISSING
+    names, key = entry_of(owner, name)
+    return names.get(key, MISSING)
+
+
 def packed_or_none(value: object) -> Packed | None:
     try:
         return pack(value)
@@ -63,7 +86,7 @@ def derived_places(root: nn.Module) -> set[str]:
 
 class ChangedAttributes:
     def __init__(self, root: nn.Module, notice: Callable[[str], None]) -> None:
-        self._root, self._notice = weakref.proxy(root), notice
+        self._root, self._notice = weakref.ref(root), notice
         self._first: dict[str, Any] = {}  # Copies, where a checkpoint could hold the value.
         self._originals: dict[str, object] = {}  # The objects among those, which the caller may hold too.
         self._groups: set[frozenset[str]] = set()  # Changed together, so resumed together or not at all.
@@ -72,15 +95,8 @@ class ChangedAttributes:
         self._loaded: dict[str, Any] = {}
         self._buffers = dict(root.named_buffers(remove_duplicate=False))
 
-    def _owner(self, place: str) -> tuple[nn.Module, str]:
-        path, _, name = place.rpartition(".")
-        return self._root.get_submodule(path), name
-
     def _get(self, place: str) -> Any:
-        try:
-            return getattr(*self._owner(place))
-        except AttributeError:
-            return MISSING
+        return functools.reduce(member, place.split(".") if place else [], self._root())
 
     def note_call(self, places: set[str]) -> bool:
         """A call has changed these. Returns whether no call has changed just these before."""
@@ -99,8 +115,8 @@ class ChangedAttributes:
 
     def _note_replaced_buffers(self) -> None:
         for place, stored in self._buffers.items():
-            if self._get(place) is not stored and place not in self._first:
-                self._first[place] = stored
+            if self._get(place) is not stored and place not in self._changed:
+                self._first.setdefault(place, stored)
                 self._groups.add(frozenset([place]))
 
     def save(self) -> bytes:
@@ -116,7 +132,7 @@ class ChangedAttributes:
             else:
                 groups.append({place: self._entry(place, value) for place, value in values.items()})
                 lost.update(place for place, entry in groups[-1].items() if entry["packed"] is None)
-        if lost:
+        if lost := {place for place in lost if not isinstance(self._get(parent(place)), dict)}:  # No hooks.
             self._notice(f"forward changes {min(lost)}, which a checkpoint cannot hold")
         if not plain and not groups:
             return b""
@@ -138,15 +154,15 @@ class ChangedAttributes:
         loaded, self._loaded = self._loaded, {}
         plain, groups = loaded.get("attributes", {}), loaded.get("groups", [])
         self._note_replaced_buffers()
-        for group in (plain, *groups):
-            self.will_change(set(group))
         later = {place: self._get(place) for group in groups for place in group}
-        for place, value in self._first.items():
+        for place, value in reversed(self._first.items()):  # An object may have been replaced after a field.
             self._set(place, self._as_at_first(place, value))
+        self._groups, self._changed, self._recurring = set(), set(), set()
         for group in groups:
             self._restore_group(group, later)
         for place, value in plain.items():
-            self._set(place, value)
+            self.will_change({place})
+            self._load(place, value)
 
     def _as_at_first(self, place: str, first: object) -> object:
         if (packed := packed_or_none(first)) is None:
@@ -163,16 +179,34 @@ class ChangedAttributes:
         }
         if not all(examples[place] or entry["recurs"] for place, entry in group.items()):
             return
+        self.will_change(set(group))
         for place, entry in group.items():
             if entry["recurs"]:
                 self._recurring.add(place)
             if examples[place]:
-                self._set(place, unpack(entry["packed"], examples[place][0], in_place=entry["in_place"]))
+                self._load(place, unpack(entry["packed"], examples[place][0], in_place=entry["in_place"]))
             else:
-                self._set(place, NotInCheckpoint(place))
+                self._load(place, NotInCheckpoint(place))
+
+    def _load(self, place: str, value: object) -> None:
+        """A field is of no use without the object that had it."""
+        if has_members(self._get(path := parent(place))):
+            self._set(place, value)
+        else:
+            self.will_change({path})
+            self._recurring.add(path)
+            self._load(path, NotInCheckpoint(path))
 
     def _set(self, place: str, value: object) -> None:
-        if value is not MISSING:
-            setattr(*self._owner(place), value)
-        elif self._get(place) is not MISSING:
-            delattr(*self._owner(place))
+        path, _, name = place.rpartition(".")
+        owner = self._get(path)
+        if isinstance(owner, nn.Module):
+            if value is not MISSING:
+                setattr(owner, name, value)
+            elif hasattr(owner, name):
+                delattr(owner, name)
+        elif has_members(owner):
+            names, key = entry_of(owner, name)
+            names[key] = value
+            if value is MISSING:
+                del names[key]

@@ -45,7 +45,7 @@ class EagerSource(Source):
         self._plain_class = type(module)
         root = copy_module(module, tensors.take_replacements(), class_for(module), shares_attributes=True)
         # The attributes that a checkpoint need not hold.
-        self._scratch = _bitsandbytes.prepare(root) | derived_places(root)
+        self._scratch = tuple(f"{place}." for place in _bitsandbytes.prepare(root) | derived_places(root))
         self.saves_from_copies = _bitsandbytes.is_repacked(root)
         self._attach(root)
         self.attributes = ChangedAttributes(root, self._settings.notice)
@@ -259,7 +259,7 @@ class EagerSource(Source):
 
     def _note_changed(self, before: Snapshot, changed: set[str]) -> None:
         """An attribute's first change is announced with the module as it was before the call."""
-        places = changed - self._scratch
+        places = {place for place in changed if not f"{place}.".startswith(self._scratch)}
         if places and self.attributes.note_call(places):
             with before.restored(lambda tensor: tensor):
                 self.attributes.will_change(places)

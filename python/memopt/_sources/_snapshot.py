@@ -34,6 +34,8 @@ OPAQUE = (
     types.ModuleType,
     enum.Enum,
     logging.Logger,
+    torch.optim.Optimizer,  # A module may lead to these two, as Lightning's do through their trainer.
+    torch.utils.data.DataLoader,
     torch.fx.Graph,
     torch._ops.OperatorBase,
     torch._ops.OpOverloadPacket,
@@ -115,6 +117,17 @@ def is_python_object(value: object) -> bool:
     )
 
 
+def is_record(value: object) -> bool:
+    """Whether its `__dict__` is all of its state."""
+    is_other = isinstance(value, (*OPAQUE, tuple, Tensor, nn.Module))
+    return not is_other and is_python_object(value) and hasattr(value, "__dict__") and not slot_names(value)
+
+
+def holds_hooks(cell: Cell) -> bool:
+    is_named_so = cell.place.rpartition(".")[2].startswith(("_forward_", "_backward_"))
+    return is_named_so and type(cell.target) is collections.OrderedDict
+
+
 def is_plain(cell: Cell) -> bool:
     """Whether `_C.Contents` sees all that `read` does. Hooks lie in OrderedDicts, which are mostly empty."""
     kind = type(cell.target)
@@ -177,6 +190,7 @@ class Snapshot:
         self._with_variables = with_variables
         self._seen_code: set[object] = set()
         self._holders: dict[int, Cell] = {}  # The cells that have tensors.
+        self._records: set[int] = set()  # The `vars` of the objects that attributes alone lead to.
         self._cell: Cell | None = None
         self._visit(root, "")
         if select:
@@ -187,6 +201,10 @@ class Snapshot:
             self._marks.append(len(contents))
             if cell.is_namespace:
                 self._visit_namespace(as_dict(contents), cell.place)
+            elif id(cell.target) in self._records:
+                for name, value in as_dict(contents).items():
+                    self._marks.append(name)
+                    self._visit(value, dotted(cell.place, name), is_attribute=True)
             else:
                 for value in contents:
                     self._visit(value, cell.place)
@@ -206,7 +224,7 @@ class Snapshot:
             if name in NAMESPACES and isinstance(value, dict):
                 self._add_namespace(value, path)
             else:
-                self._visit(value, dotted(path, name))
+                self._visit(value, dotted(path, name), is_attribute=True)
             for hook in value.values() if name in HOOKS and isinstance(value, dict) else ():
                 self._add_variables(hook)
 
@@ -222,7 +240,7 @@ class Snapshot:
         self.objects.append(value)
         return True
 
-    def _visit(self, value: Any, place: str) -> None:
+    def _visit(self, value: Any, place: str, *, is_attribute: bool = False) -> None:
         kind = type(value)
         if kind in ATOMS:
             self._marks.append((kind, value))
@@ -268,6 +286,8 @@ class Snapshot:
             self._marks.append(value if isinstance(value, types.MethodType | frozenset) else Identity(value))
             if isinstance(value, types.FunctionType):
                 self._add_variables(value)
+        elif is_attribute and is_record(value):
+            self._records.add(id(vars(value)))
 
     def _add_module(self, module: nn.Module, path: str) -> None:
         self.paths[id(module)] = path
@@ -323,11 +343,11 @@ class Snapshot:
         return {number: new for number, new in enumerate(now) if differs(since[number], new)}
 
     def places(self, changes: dict[int, list[Any]]) -> set[str]:
-        """The attributes that those changes concern."""
+        """The attributes that those changes concern. An object's field is one, and so is a single hook."""
         found = set()
         for number, contents in changes.items():
             cell = self.cells[number]
-            if not cell.is_namespace:
+            if not (cell.is_namespace or id(cell.target) in self._records or holds_hooks(cell)):
                 found.add(cell.place)
                 continue
             old, new = as_dict(self.contents[number]), as_dict(contents)
