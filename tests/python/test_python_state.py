@@ -133,6 +133,19 @@ def test_a_module_may_hold_its_optimizer(device):
     assert_close(run(optimize(make(), None, device)), run(make().to(device)), tolerance=1e-3)
 
 
+def test_a_learning_rate_that_forward_changes_is_eagers(device):
+    def halves_it(self, x):
+        self.optimizer.param_groups[0]["lr"] *= 0.5
+        return self.layers(x)
+
+    def run(model):
+        model.optimizer = torch.optim.SGD(model.parameters(), 0.5, momentum=0.9)
+        return train(model, batches(), device, optimizer=model.optimizer)
+
+    ours, eager = (Body(halves_it, layers=mlp()) for _ in range(2))
+    assert_close(run(optimize(ours, None, device)), run(eager.to(device)))
+
+
 def test_the_loop_may_change_attributes_and_modes(device):
     module = nn.Sequential(mlp(dropout=0.1), nn.BatchNorm1d(WIDTH))
     model, eager = train_both(module, batches(), device)

@@ -189,6 +189,17 @@ def test_a_field_of_an_object_that_forward_made_is_right_or_refused(order, tmp_p
             train(model, batches(1))
 
 
+def test_a_load_tells_of_an_object_from_a_single_call_that_it_cannot_rebuild(tmp_path):
+    notices = []
+    model, other = (
+        optimize(module_with(keeps_a_distribution, 0), batches()[0], notice=notices.append) for _ in range(2)
+    )
+    train(model, batches(1))
+    model.save_checkpoint(tmp_path)
+    other.load_checkpoint(tmp_path)
+    assert notices == ["forward changes last, which this module cannot take from a checkpoint"]
+
+
 def test_a_load_changes_only_the_fields_that_forward_set(tmp_path):
     def make(**settings):
         sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -177,7 +177,9 @@ class ChangedAttributes:
             place: [each for each in (self._get(place), later[place]) if can_unpack(entry["packed"], each)]
             for place, entry in group.items()
         }
-        if not all(examples[place] or entry["recurs"] for place, entry in group.items()):
+        if lacking := [place for place, entry in group.items() if not (examples[place] or entry["recurs"])]:
+            if saved := [place for place in lacking if group[place]["packed"]]:  # The save told of the rest.
+                self._notice(f"forward changes {min(saved)}, which this module cannot take from a checkpoint")
             return
         self.will_change(set(group))
         for place, entry in group.items():

@@ -286,6 +286,8 @@ class Snapshot:
             self._marks.append(value if isinstance(value, types.MethodType | frozenset) else Identity(value))
             if isinstance(value, types.FunctionType):
                 self._add_variables(value)
+            elif isinstance(value, torch.optim.Optimizer):  # Not its state, which would be copied in.
+                self._visit(value.param_groups, dotted(place, "param_groups"))
         elif is_attribute and is_record(value):
             self._records.add(id(vars(value)))
 
