@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from memopt._sources._snapshot import is_record
+from memopt._sources._snapshot import is_record, write_collection
 
 LEAVES = Tensor, type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size
 DICTS = dict, collections.OrderedDict, collections.Counter, collections.defaultdict
@@ -95,9 +95,7 @@ class Unpacker(NamedTuple):
             return getattr(present, "_make", type(present))(new)
         if getattr(present, "maxlen", None) != maxlen:
             return collections.deque(new, maxlen)
-        made = self._target(present, is_outermost)
-        made.clear()
-        (made.update if isinstance(made, set) else made.extend)(new)
+        write_collection(made := self._target(present, is_outermost), new)
         return made
 
     def _target(self, present: Any, may_be_shared: bool) -> Any:

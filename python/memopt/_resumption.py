@@ -54,7 +54,7 @@ def optimizers_to_save(store: Store) -> dict[Place, dict[Optimizer, Tensor]]:
     found = optimizers_of(store)
     if not (resumption := store.resumption) or not (resumption.states or resumption.outdated):
         return found
-    unclear = resumption.unclear_places(store)
+    unclear = resumption.unclear_places(found)
     return {
         place: current
         for place, own in found.items()
@@ -92,11 +92,11 @@ class Resumption:
     def has_given_all(self, optimizer: Optimizer, store: Store) -> bool:
         return self._given.get(optimizer, {}).keys() >= store.optimizers.named_parameters(optimizer).keys()
 
-    def unclear_places(self, store: Store) -> set[Place]:
+    def unclear_places(self, existing: dict[Place, dict[Optimizer, Tensor]]) -> set[Place]:
         """Where an optimizer could stand for one that had stepped, or for a newer one that had not."""
         return {
             place
-            for place, optimizers in optimizers_of(store).items()
+            for place, optimizers in existing.items()
             if is_unclear(list(optimizers), self.states.get(place, []))
             and not all(each in self.have_their_own for each in optimizers)
         }
@@ -111,7 +111,7 @@ class Resumption:
             raise Error(
                 f"the checkpoint is older than this {kind}, and cannot reset it\nhint: make a new one"
             )
-        if places & self.states.keys() and places & self.unclear_places(store):
+        if places & self.states.keys() and places & self.unclear_places(optimizers_of(store)):
             raise Error(
                 f"the checkpoint has several optimizers like this {kind}, and the newest had not stepped\n"
                 "hint: make all of them again, in the same order"
