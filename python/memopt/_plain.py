@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from memopt._sources._snapshot import is_record, write_collection
+from memopt._sources._variables import MISSING
 
 LEAVES = Tensor, type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size
 DICTS = dict, collections.OrderedDict, collections.Counter, collections.defaultdict
@@ -36,6 +37,8 @@ def pack(value: Any, within: frozenset[int] = frozenset()) -> Packed:
     """A copy. It also takes the standard containers, NumPy's numbers, and objects that hold only such."""
     kind, numpy = type(value), sys.modules.get("numpy")
     name = kind.__qualname__
+    if value is MISSING:
+        return "missing", "", None
     if kind in LEAVES:
         return "leaf", name, value.detach().clone() if kind is Tensor else value
     if numpy and (kind is numpy.ndarray or isinstance(value, numpy.generic)) and value.dtype.kind in "biufc":
@@ -62,6 +65,8 @@ class Unpacker(NamedTuple):
 
     def unpack(self, packed: Packed, present: Any = None, *, is_outermost: bool = False) -> Any:
         form, name, contents = packed
+        if form == "missing":
+            return MISSING
         if form == "leaf":
             return copy.deepcopy(contents)
         if form == "numpy":

@@ -72,6 +72,19 @@ def keeps_a_distribution(self, y):
     return y / self.kept
 
 
+def deletes_an_attribute(self, y):
+    return y * vars(self).pop("kept", 1)
+
+
+def counts(self, y):
+    self.kept += 1
+    return y / self.kept
+
+
+def counters(count):
+    return [Body(counts, kept=start) for start in range(count)]
+
+
 BEHAVIOURS = {
     "deque": (slides_a_window, lambda: collections.deque(maxlen=2)),
     "Counter": (counts_by_key, collections.Counter),
@@ -88,6 +101,18 @@ BEHAVIOURS = {
     ),
     "one object twice": (replaces_one_of_two, lambda: [types.SimpleNamespace(count=1)] * 2),
     "never read": (keeps_a_distribution, int),
+    "deleted": (deletes_an_attribute, lambda: 3),
+    "modules in a list": (lambda self, y: self.kept[1](y) + 2 * self.kept[0](y), lambda: counters(2)),
+    "submodule of one in a tuple": (lambda self, y: self.kept[0](y), lambda: (nn.Sequential(*counters(2)),)),
+    "module in a dict": (lambda self, y: self.kept["a.b"][0](y), lambda: {"a.b": counters(1)}),
+    "module in a list of one in a list": (
+        lambda self, y: self.kept[0](y),
+        lambda: [Body(lambda self, y: self.inner[1](y), inner=counters(2))],
+    ),
+    "BatchNorm in a list": (
+        lambda self, y: self.kept[0](y) + self.kept[0].running_mean.sum(),
+        lambda: [nn.BatchNorm1d(WIDTH, affine=False, momentum=None)],
+    ),
 }
 
 
@@ -119,7 +144,7 @@ ORDERS = pytest.mark.parametrize("order", ["new model", "saved again", "rolled b
 
 
 @ORDERS
-@pytest.mark.parametrize("count", [0, 3])
+@pytest.mark.parametrize("count", [0, 1, 3])
 @pytest.mark.parametrize("name", BEHAVIOURS)
 def test_a_resumed_run_is_eagers_uninterrupted_one(name, count, order, tmp_path):
     behaviour, first = BEHAVIOURS[name]
@@ -151,17 +176,18 @@ def test_a_function_from_a_first_call_is_made_again(count, order, tmp_path):
 
 
 @ORDERS
-def test_a_forward_that_reads_what_the_checkpoint_lacks_is_refused_until_that_is_assigned(order, tmp_path):
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_forward_that_reads_what_the_checkpoint_lacks_is_refused_until_assigned(count, order, tmp_path):
     def chains(self, y):
         factor = 0.5 * self.kept() if self.kept else 1.0
         self.kept = lambda: factor
         return y * factor
 
-    model = resumed(lambda: module_with(chains, None), order, 3, tmp_path)
+    model = resumed(lambda: module_with(chains, None), order, count, tmp_path)
     with pytest.raises(memopt.Error, match="forward changes kept, and the checkpoint could not hold"):
         train(model, batches(1))
-    model.kept = lambda: 0.25
-    assert_close(train(model, batches(3)), later_losses(module_with(chains, None), 3))
+    model.kept = lambda: 0.5 ** (count - 1)
+    assert_close(train(model, batches(3)), later_losses(module_with(chains, None), count))
 
 
 @ORDERS
@@ -189,15 +215,103 @@ def test_a_field_of_an_object_that_forward_made_is_right_or_refused(order, tmp_p
             train(model, batches(1))
 
 
-def test_a_load_tells_of_an_object_from_a_single_call_that_it_cannot_rebuild(tmp_path):
+def test_an_object_that_later_calls_left_alone_is_made_again_with_a_notice(tmp_path):
+    def makes_a_distribution(self, y):
+        self.kept = self.kept or torch.distributions.Normal(torch.ones(()), 1.0, validate_args=False)
+        return y + self.kept.mean
+
     notices = []
     model, other = (
-        optimize(module_with(keeps_a_distribution, 0), batches()[0], notice=notices.append) for _ in range(2)
+        optimize(module_with(makes_a_distribution, None), batches()[0], notice=notices.append)
+        for _ in range(2)
     )
-    train(model, batches(1))
+    train(model, batches(2))
     model.save_checkpoint(tmp_path)
     other.load_checkpoint(tmp_path)
-    assert notices == ["forward changes last, which this module cannot take from a checkpoint"]
+    assert notices == ["forward changes kept, which this module cannot take from a checkpoint"]
+    assert_close(train(other, batches(1)), train(model, batches(1)))
+
+
+def test_an_evaluation_does_not_make_a_single_training_call_count_as_set_up(tmp_path):
+    def follows_the_last(self, y):
+        shift = self.kept.mean if self.kept else 0
+        if self.training:
+            self.kept = torch.distributions.Normal(y.detach(), 1.0, validate_args=False)
+        return y + shift
+
+    model, other = (optimize(module_with(follows_the_last, None), batches()[0]) for _ in range(2))
+    train(model, batches(1))
+    with torch.no_grad():
+        model.eval()(*batches()[0])
+    model.save_checkpoint(tmp_path)
+    other.load_checkpoint(tmp_path)
+    with pytest.raises(memopt.Error, match="forward changes kept, and the checkpoint could not hold"):
+        train(other, batches(1))
+
+
+def test_a_function_that_a_counter_replaces_now_and_then_is_refused(tmp_path):
+    def replaces_in_every_tenth_call(self, y):
+        if self.kept.count % 10 == 0:
+            self.kept.scale = lambda x: 2 * x
+        self.kept.count += 1
+        return self.kept.scale(y)
+
+    def make():
+        return module_with(replaces_in_every_tenth_call, types.SimpleNamespace(count=0, scale=abs))
+
+    with pytest.raises(memopt.Error, match=r"forward changes kept\.scale, and the checkpoint could not hold"):
+        train(resumed(make, "new model", 3, tmp_path), batches(1))
+
+
+def adds_a_hook(self, y):
+    if not self.is_hooked:
+        self.is_hooked = True
+        self.inner.register_forward_hook(lambda _module, _args, result: 2 * result)
+    return self.inner(y)
+
+
+@ORDERS
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_hook_that_is_added_again_leaves_other_modules_state_alone(count, order, tmp_path):
+    def normalizes_by_the_first_batch(self, y):
+        if not self.is_ready:
+            self.is_ready, self.shift = True, y.detach().mean()
+        return y - self.shift
+
+    def make():
+        hooked = Body(adds_a_hook, is_hooked=False, inner=nn.Identity())
+        parts = mlp(), hooked, Body(normalizes_by_the_first_batch, is_ready=False)
+        return Body(lambda self, x: counts(self, self.parts(x)), parts=nn.Sequential(*parts), kept=0)
+
+    assert_close(train(resumed(make, order, count, tmp_path), batches(3)), later_losses(make(), count))
+
+
+@ORDERS
+def test_a_flag_is_refused_where_one_call_cannot_tell_a_counter_from_set_up(order, tmp_path):
+    def make():
+        return Body(lambda self, x: counts(self, adds_a_hook(self, x)), is_hooked=False, inner=mlp(), kept=0)
+
+    model = resumed(make, order, 1, tmp_path)
+    with pytest.raises(memopt.Error, match="forward changes is_hooked, and the checkpoint could not hold"):
+        train(model, batches(1))
+    model.is_hooked = False
+    assert_close(train(model, batches(3)), later_losses(make(), 1))
+
+
+@ORDERS
+def test_a_submodule_that_a_set_holds_too_resumes(order, tmp_path):
+    def make():
+        layers = nn.Sequential(mlp(), nn.Sequential(nn.Sequential(*(inner := counters(3)))))
+        return Body(lambda self, x: self.layers(x), kept=set(inner), layers=layers)
+
+    assert_close(train(resumed(make, order, 3, tmp_path), batches(3)), later_losses(make(), 3))
+
+
+def test_a_save_tells_of_a_module_that_only_a_set_holds(tmp_path):
+    module, notices = module_with(lambda self, y: sum(each(y) for each in self.kept), set(counters(1))), []
+    train(model := optimize(module, batches()[0], notice=notices.append), batches(2))
+    model.save_checkpoint(tmp_path)
+    assert notices == ["forward changes an item of kept.kept, which a checkpoint cannot hold"]
 
 
 def test_a_load_changes_only_the_fields_that_forward_set(tmp_path):

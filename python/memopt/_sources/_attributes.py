@@ -1,7 +1,6 @@
 """A checkpoint's part for attributes that forward has changed, and buffers that the caller has replaced."""
 
 import contextlib
-import functools
 import io
 import weakref
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from torch import nn
 
 from memopt._errors import Error
 from memopt._plain import NotPlainError, Packed, is_plain, pack, unpack
-from memopt._sources._snapshot import VARIABLE, dotted, is_record
+from memopt._sources._snapshot import ITEM, VARIABLE, Snapshot, dotted, is_record
 from memopt._sources._variables import MISSING
 from memopt._stored import StoredTensor
 
@@ -63,6 +62,10 @@ def member(owner: object, name: str) -> Any:
     return names.get(key, MISSING)
 
 
+def is_unset(value: object) -> bool:
+    return value is MISSING or value is None or value is False
+
+
 def packed_or_none(value: object) -> Packed | None:
     try:
         return pack(value)
@@ -92,17 +95,35 @@ class ChangedAttributes:
         self._groups: set[frozenset[str]] = set()  # Changed together, so resumed together or not at all.
         self._changed: set[str] = set()
         self._recurring: set[str] = set()  # Changed by several calls, so not set up by a first call alone.
+        self._latest: dict[
+            bool, set[str]
+        ] = {}  # Changed by the last call in training mode, and in the other.
         self._loaded: dict[str, Any] = {}
         self._buffers = dict(root.named_buffers(remove_duplicate=False))
 
     def _get(self, place: str) -> Any:
-        return functools.reduce(member, place.split(".") if place else [], self._root())
+        if not place:
+            return self._root()
+        path, _, name = place.rpartition(".")
+        if (value := member(self._get(path), name)) is MISSING and name.endswith("]"):
+            container, _, number = place[:-1].rpartition("[")
+            modules = Snapshot(self._root()).unregistered.get(container, [])
+            return {str(index): each for index, each in enumerate(modules)}.get(number, MISSING)
+        return value
+
+    def _is_hook(self, place: str) -> bool:
+        return isinstance(self._get(parent(place)), dict)
+
+    def _module_of(self, place: str) -> str:
+        path = parent(place)
+        return path if not path or isinstance(self._get(path), nn.Module) else self._module_of(path)
 
     def note_call(self, places: set[str]) -> bool:
-        """A call has changed these. Returns whether no call has changed just these before."""
+        """A call has changed these. Returns whether there are some, and no call has changed just these."""
+        self._latest[self._get("").training] = places
         self._recurring |= self._changed & places
         self._changed |= places
-        return frozenset(places) not in self._groups
+        return bool(places) and frozenset(places) not in self._groups
 
     def will_change(self, places: set[str]) -> None:
         self._groups.add(frozenset(places))
@@ -110,7 +131,7 @@ class ChangedAttributes:
             value = self._get(place)
             packed = packed_or_none(value)
             self._first[place] = unpack(packed, value, in_place=False) if packed else value
-            if packed and not is_plain(value):
+            if packed and not is_plain(value) and value is not MISSING:
                 self._originals[place] = value
 
     def _note_replaced_buffers(self) -> None:
@@ -124,24 +145,70 @@ class ChangedAttributes:
         plain, groups = {}, []
         lost: set[str] = set()
         for group in self._groups:
-            lost.update(place for place in group if place.startswith(VARIABLE))
-            values = {place: value for place in group if (value := self._get(place)) is not MISSING}
-            values = {place: value for place, value in values.items() if not isinstance(value, StoredTensor)}
-            if is_plain(values):
-                plain.update(values)
-            else:
-                groups.append({place: self._entry(place, value) for place, value in values.items()})
-                lost.update(place for place, entry in groups[-1].items() if entry["packed"] is None)
-        if lost := {place for place in lost if not isinstance(self._get(parent(place)), dict)}:  # No hooks.
+            lost.update(place for place in group if place.startswith((VARIABLE, ITEM)))
+            for values in self._split_by_flag(self._values(group)):
+                if is_plain(values):
+                    plain.update(values)
+                else:
+                    groups.append(self._entries(values))
+                    lost.update(place for place, entry in groups[-1].items() if entry["packed"] is None)
+        if lost := {place for place in lost if not self._is_hook(place)}:
             self._notice(f"forward changes {min(lost)}, which a checkpoint cannot hold")
         if not plain and not groups:
             return b""
         torch.save({"version": VERSION, "attributes": plain, "groups": groups}, file := io.BytesIO())
         return file.getvalue()
 
-    def _entry(self, place: str, value: object) -> dict[str, Any]:
-        is_first = value is self._originals.get(place, MISSING)
-        return {"packed": packed_or_none(value), "in_place": is_first, "recurs": place in self._recurring}
+    def _values(self, places: frozenset[str]) -> dict[str, object]:
+        """Those that are gone are left out, unless forward has deleted them from a module or an object."""
+        values = {}
+        for place in places:
+            value = self._get(place)
+            if value is MISSING and (self._is_hook(place) or not has_members(self._get(parent(place)))):
+                continue
+            if not isinstance(value, StoredTensor) and not (value is MISSING is self._first[place]):
+                values[place] = value
+        return values
+
+    def _flags(self, values: dict[str, object]) -> set[str]:
+        """What a call sets to tell later ones that its set-up is done."""
+        once = (place for place in values.keys() - self._recurring if not self._is_hook(place))
+        return {place for place in once if values[place] is True}
+
+    def _split_by_flag(self, values: dict[str, object]) -> list[dict[str, object]]:
+        """One call may run several set-ups. A place belongs to the nearest module above it with a flag."""
+        flagged = {"", *map(self._module_of, self._flags(values))}
+        parts: dict[str, dict[str, object]] = {}
+        for place, value in values.items():
+            path = parent(place)
+            while path not in flagged:
+                path = parent(path)
+            parts.setdefault(path, {})[place] = value
+        return list(parts.values())
+
+    def _entries(self, values: dict[str, object]) -> dict[str, dict[str, Any]]:
+        """`recurs` marks what the next call cannot be trusted to set up again."""
+        once, flags = values.keys() - self._recurring, self._flags(values)
+        replaced = {place for place in once - flags if not is_unset(self._first[place])}
+        packed = {place: packed_or_none(value) for place, value in values.items()}
+        if not any(once & places for places in self._latest.values()):  # A later call has left them alone.
+            may_be_periodic = once != values.keys() and not flags
+            once -= replaced if may_be_periodic else set()
+        elif any(map(self._is_hook, once)) or (flags and any(callable(values[place]) for place in once)):
+            once -= replaced
+            if any(packed[place] for place in replaced):  # A counter, or what the set-up would change again?
+                once -= flags
+                packed |= dict.fromkeys(flags)
+        else:
+            once = set()
+        return {
+            place: {
+                "packed": packed[place],
+                "in_place": place in self._originals and value is self._originals[place],
+                "recurs": place not in once,
+            }
+            for place, value in values.items()
+        }
 
     def read(self, saved: bytes) -> None:
         """Changes nothing yet, since the rest of the checkpoint may still be refused."""
@@ -157,7 +224,7 @@ class ChangedAttributes:
         later = {place: self._get(place) for group in groups for place in group}
         for place, value in reversed(self._first.items()):  # An object may have been replaced after a field.
             self._set(place, self._as_at_first(place, value))
-        self._groups, self._changed, self._recurring = set(), set(), set()
+        self._groups, self._changed, self._recurring, self._latest = set(), set(), set(), {}
         for group in groups:
             self._restore_group(group, later)
         for place, value in plain.items():
@@ -180,7 +247,7 @@ class ChangedAttributes:
         if lacking := [place for place, entry in group.items() if not (examples[place] or entry["recurs"])]:
             if saved := [place for place in lacking if group[place]["packed"]]:  # The save told of the rest.
                 self._notice(f"forward changes {min(saved)}, which this module cannot take from a checkpoint")
-            return
+            group = {place: entry for place, entry in group.items() if entry["recurs"]}
         self.will_change(set(group))
         for place, entry in group.items():
             if entry["recurs"]:

@@ -260,7 +260,7 @@ class EagerSource(Source):
     def _note_changed(self, before: Snapshot, changed: set[str]) -> None:
         """An attribute's first change is announced with the module as it was before the call."""
         places = {place for place in changed if not f"{place}.".startswith(self._scratch)}
-        if places and self.attributes.note_call(places):
+        if self.attributes.note_call(places):
             with before.restored(lambda tensor: tensor):
                 self.attributes.will_change(places)
 

@@ -45,6 +45,7 @@ OPAQUE = (
 NAMESPACES = ("_modules", "_parameters", "_buffers")
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 VARIABLE = "the variable "  # Starts the place of what is no attribute.
+ITEM = "an item of "  # Starts the place of a module in a set, whose order is another in each process.
 
 
 class Cell(NamedTuple):
@@ -186,6 +187,8 @@ class Snapshot:
         self.has_stored_views = False
         self.paths: dict[int, str] = {}  # Of modules and tensors, by their ids.
         self.numbers: dict[int, int] = {}  # Of objects, by their ids.
+        self.unregistered: dict[str, list[nn.Module]] = {}  # The modules that only containers hold, by place.
+        self._registered: dict[int, str] | None = None
         self._marks: list[object] = []
         self._with_variables = with_variables
         self._seen_code: set[object] = set()
@@ -281,7 +284,7 @@ class Snapshot:
             self._marks.append(Identity(value))
             self.generators.append(value)
         elif isinstance(value, nn.Module):
-            self._add_module(value, place)
+            self._add_module(value, place if is_attribute or not place else self._item_path(value, place))
         elif isinstance(value, OPAQUE) or not self._add_cells(value, place):
             self._marks.append(value if isinstance(value, types.MethodType | frozenset) else Identity(value))
             if isinstance(value, types.FunctionType):
@@ -291,6 +294,18 @@ class Snapshot:
         elif is_attribute and is_record(value):
             self._records.add(id(vars(value)))
 
+    def _item_path(self, module: nn.Module, place: str) -> str:
+        """For a module in a container: its name as a submodule, or else its number among those at `place`."""
+        if self._registered is None:
+            parts = root.named_modules() if isinstance(root := self.objects[0], nn.Module) else ()
+            self._registered = {id(part): path for path, part in parts}
+        if id(module) in self._registered:
+            return self._registered[id(module)]
+        if self._cell and isinstance(self._cell.target, set):
+            return ITEM + place
+        (others := self.unregistered.setdefault(place, [])).append(module)
+        return f"{place}[{len(others) - 1}]"
+
     def _add_module(self, module: nn.Module, path: str) -> None:
         self.paths[id(module)] = path
         if not isinstance(module, torch.jit.ScriptModule):
@@ -299,7 +314,7 @@ class Snapshot:
             return
         self.cells.append(Cell(module, read_scripted, write_scripted, path, is_namespace=True))
         for name, child in module._modules.items():
-            self._visit(child, dotted(path, name))
+            self._visit(child, dotted(path, name), is_attribute=True)
 
     def _add_cells(self, value: Any, place: str) -> bool:
         """Returns whether they are all that there is to `value`."""
