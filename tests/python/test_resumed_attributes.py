@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from resuming import ORDERS, counts, later_losses, module_with, resumed
 from stock import batch_for, tiny
 from torch import nn
-from twins import WIDTH, Body, adamw, assert_close, batches, mlp, optimize, train
+from twins import WIDTH, Body, assert_close, batches, mlp, optimize, train
 
 import memopt
 
@@ -76,11 +77,6 @@ def deletes_an_attribute(self, y):
     return y * vars(self).pop("kept", 1)
 
 
-def counts(self, y):
-    self.kept += 1
-    return y / self.kept
-
-
 def counters(count):
     return [Body(counts, kept=start) for start in range(count)]
 
@@ -116,33 +112,6 @@ BEHAVIOURS = {
 }
 
 
-def module_with(behaviour, kept):
-    return Body(lambda self, x: behaviour(self, self.layers(x)), layers=mlp(), kept=kept)
-
-
-def resumed(make, order, count, folder, device="cpu"):
-    model = optimize(make(), batches()[0], device)
-    train(model, batches(count), device, optimizer=(optimizer := adamw(model)))
-    model.save_checkpoint(folder)
-    if order == "rolled back":
-        train(model, batches(2), device, optimizer=optimizer)
-    else:
-        model = optimize(make(), batches()[0], device)
-    model.load_checkpoint(folder)
-    if order == "saved again":
-        model.save_checkpoint(folder)
-        model.load_checkpoint(folder)
-    return model
-
-
-def later_losses(eager, count, device="cpu"):
-    train(eager.to(device), batches(count), device, optimizer=(optimizer := adamw(eager)))
-    return train(eager, batches(3), device, optimizer=optimizer)
-
-
-ORDERS = pytest.mark.parametrize("order", ["new model", "saved again", "rolled back"])
-
-
 @ORDERS
 @pytest.mark.parametrize("count", [0, 1, 3])
 @pytest.mark.parametrize("name", BEHAVIOURS)
@@ -164,30 +133,17 @@ def test_an_object_that_the_caller_holds_is_restored_in_place(device, tmp_path):
 
 
 @ORDERS
-@pytest.mark.parametrize("count", [1, 3])
-def test_a_function_from_a_first_call_is_made_again(count, order, tmp_path):
-    def makes_a_function(self, y):
-        if not self.kept:
-            self.kept, self.scale = True, lambda x: 2 * x
-        return self.scale(y)
-
-    model = resumed(lambda: module_with(makes_a_function, False), order, count, tmp_path)
-    assert_close(train(model, batches(3)), later_losses(module_with(makes_a_function, False), count))
-
-
-@ORDERS
-@pytest.mark.parametrize("count", [1, 3])
-def test_a_forward_that_reads_what_the_checkpoint_lacks_is_refused_until_assigned(count, order, tmp_path):
+def test_a_forward_that_reads_what_the_checkpoint_lacks_is_refused_until_that_is_assigned(order, tmp_path):
     def chains(self, y):
         factor = 0.5 * self.kept() if self.kept else 1.0
         self.kept = lambda: factor
         return y * factor
 
-    model = resumed(lambda: module_with(chains, None), order, count, tmp_path)
+    model = resumed(lambda: module_with(chains, None), order, 3, tmp_path)
     with pytest.raises(memopt.Error, match="forward changes kept, and the checkpoint could not hold"):
         train(model, batches(1))
-    model.kept = lambda: 0.5 ** (count - 1)
-    assert_close(train(model, batches(3)), later_losses(module_with(chains, None), count))
+    model.kept = lambda: 0.25
+    assert_close(train(model, batches(3)), later_losses(module_with(chains, None), 3))
 
 
 @ORDERS
@@ -199,103 +155,6 @@ def test_an_rnn_whose_weight_is_replaced_in_every_call_resumes(order, tmp_path):
         return Body(lambda self, x: self.rnn(x)[0], rnn=rnn)
 
     assert_close(train(resumed(make, order, 3, tmp_path), batches(3)), later_losses(make(), 3))
-
-
-@ORDERS
-def test_a_field_of_an_object_that_forward_made_is_right_or_refused(order, tmp_path):
-    def makes_an_object(self, y):
-        self.kept = self.kept or Annealer()
-        return y * self.kept.factor(y)
-
-    model = resumed(lambda: module_with(makes_an_object, None), order, 3, tmp_path)
-    if order == "rolled back":
-        assert_close(train(model, batches(3)), later_losses(module_with(makes_an_object, None), 3))
-    else:
-        with pytest.raises(memopt.Error, match="forward changes kept, and the checkpoint could not hold"):
-            train(model, batches(1))
-
-
-def test_an_object_that_later_calls_left_alone_is_made_again_with_a_notice(tmp_path):
-    def makes_a_distribution(self, y):
-        self.kept = self.kept or torch.distributions.Normal(torch.ones(()), 1.0, validate_args=False)
-        return y + self.kept.mean
-
-    notices = []
-    model, other = (
-        optimize(module_with(makes_a_distribution, None), batches()[0], notice=notices.append)
-        for _ in range(2)
-    )
-    train(model, batches(2))
-    model.save_checkpoint(tmp_path)
-    other.load_checkpoint(tmp_path)
-    assert notices == ["forward changes kept, which this module cannot take from a checkpoint"]
-    assert_close(train(other, batches(1)), train(model, batches(1)))
-
-
-def test_an_evaluation_does_not_make_a_single_training_call_count_as_set_up(tmp_path):
-    def follows_the_last(self, y):
-        shift = self.kept.mean if self.kept else 0
-        if self.training:
-            self.kept = torch.distributions.Normal(y.detach(), 1.0, validate_args=False)
-        return y + shift
-
-    model, other = (optimize(module_with(follows_the_last, None), batches()[0]) for _ in range(2))
-    train(model, batches(1))
-    with torch.no_grad():
-        model.eval()(*batches()[0])
-    model.save_checkpoint(tmp_path)
-    other.load_checkpoint(tmp_path)
-    with pytest.raises(memopt.Error, match="forward changes kept, and the checkpoint could not hold"):
-        train(other, batches(1))
-
-
-def test_a_function_that_a_counter_replaces_now_and_then_is_refused(tmp_path):
-    def replaces_in_every_tenth_call(self, y):
-        if self.kept.count % 10 == 0:
-            self.kept.scale = lambda x: 2 * x
-        self.kept.count += 1
-        return self.kept.scale(y)
-
-    def make():
-        return module_with(replaces_in_every_tenth_call, types.SimpleNamespace(count=0, scale=abs))
-
-    with pytest.raises(memopt.Error, match=r"forward changes kept\.scale, and the checkpoint could not hold"):
-        train(resumed(make, "new model", 3, tmp_path), batches(1))
-
-
-def adds_a_hook(self, y):
-    if not self.is_hooked:
-        self.is_hooked = True
-        self.inner.register_forward_hook(lambda _module, _args, result: 2 * result)
-    return self.inner(y)
-
-
-@ORDERS
-@pytest.mark.parametrize("count", [1, 3])
-def test_a_hook_that_is_added_again_leaves_other_modules_state_alone(count, order, tmp_path):
-    def normalizes_by_the_first_batch(self, y):
-        if not self.is_ready:
-            self.is_ready, self.shift = True, y.detach().mean()
-        return y - self.shift
-
-    def make():
-        hooked = Body(adds_a_hook, is_hooked=False, inner=nn.Identity())
-        parts = mlp(), hooked, Body(normalizes_by_the_first_batch, is_ready=False)
-        return Body(lambda self, x: counts(self, self.parts(x)), parts=nn.Sequential(*parts), kept=0)
-
-    assert_close(train(resumed(make, order, count, tmp_path), batches(3)), later_losses(make(), count))
-
-
-@ORDERS
-def test_a_flag_is_refused_where_one_call_cannot_tell_a_counter_from_set_up(order, tmp_path):
-    def make():
-        return Body(lambda self, x: counts(self, adds_a_hook(self, x)), is_hooked=False, inner=mlp(), kept=0)
-
-    model = resumed(make, order, 1, tmp_path)
-    with pytest.raises(memopt.Error, match="forward changes is_hooked, and the checkpoint could not hold"):
-        train(model, batches(1))
-    model.is_hooked = False
-    assert_close(train(model, batches(3)), later_losses(make(), 1))
 
 
 @ORDERS

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -11,7 +11,9 @@ from torch import nn
 
 from memopt._errors import Error
 from memopt._plain import NotPlainError, Packed, is_plain, pack, unpack
-from memopt._sources._snapshot import ITEM, VARIABLE, Snapshot, dotted, is_record
+from memopt._sources._places import assign, has_members, is_hook, parent, value_at
+from memopt._sources._set_up import Entries, SetUp, is_unset
+from memopt._sources._snapshot import ITEM, VARIABLE, Snapshot, dotted
 from memopt._sources._variables import MISSING
 from memopt._stored import StoredTensor
 
@@ -40,32 +42,6 @@ class NotInCheckpoint:
         self._refuse()
 
 
-def parent(place: str) -> str:
-    return place.rpartition(".")[0]
-
-
-def has_members(owner: object) -> bool:
-    return isinstance(owner, nn.Module | dict) or is_record(owner)
-
-
-def entry_of(owner: object, name: str) -> tuple[dict[Any, Any], object]:
-    """Hooks lie in a dict, by their numbers."""
-    return (owner, int(name) if name.isdigit() else name) if isinstance(owner, dict) else (vars(owner), name)
-
-
-def member(owner: object, name: str) -> Any:
-    if isinstance(owner, nn.Module):
-        return getattr(owner, name, MISSING)
-    if not has_members(owner):
-        return MISSING
-    names, key = entry_of(owner, name)
-    return names.get(key, MISSING)
-
-
-def is_unset(value: object) -> bool:
-    return value is MISSING or value is None or value is False
-
-
 def packed_or_none(value: object) -> Packed | None:
     try:
         return pack(value)
@@ -92,38 +68,24 @@ class ChangedAttributes:
         self._root, self._notice = weakref.ref(root), notice
         self._first: dict[str, Any] = {}  # Copies, where a checkpoint could hold the value.
         self._originals: dict[str, object] = {}  # The objects among those, which the caller may hold too.
-        self._groups: set[frozenset[str]] = set()  # Changed together, so resumed together or not at all.
+        self._groups: set[frozenset[str]] = set()  # Changed together.
         self._changed: set[str] = set()
         self._recurring: set[str] = set()  # Changed by several calls, so not set up by a first call alone.
-        self._latest: dict[
-            bool, set[str]
-        ] = {}  # Changed by the last call in training mode, and in the other.
+        self.set_ups: list[SetUp] = []  # Those that have not run since the load.
         self._loaded: dict[str, Any] = {}
         self._buffers = dict(root.named_buffers(remove_duplicate=False))
 
     def _get(self, place: str) -> Any:
-        if not place:
-            return self._root()
-        path, _, name = place.rpartition(".")
-        if (value := member(self._get(path), name)) is MISSING and name.endswith("]"):
-            container, _, number = place[:-1].rpartition("[")
-            modules = Snapshot(self._root()).unregistered.get(container, [])
-            return {str(index): each for index, each in enumerate(modules)}.get(number, MISSING)
-        return value
+        return value_at(self._root(), place)
 
-    def _is_hook(self, place: str) -> bool:
-        return isinstance(self._get(parent(place)), dict)
-
-    def _module_of(self, place: str) -> str:
-        path = parent(place)
-        return path if not path or isinstance(self._get(path), nn.Module) else self._module_of(path)
+    def _set(self, place: str, value: object) -> None:
+        assign(self._root(), place, value)
 
     def note_call(self, places: set[str]) -> bool:
-        """A call has changed these. Returns whether there are some, and no call has changed just these."""
-        self._latest[self._get("").training] = places
+        """A call has changed these. Returns whether no call has changed just these before."""
         self._recurring |= self._changed & places
         self._changed |= places
-        return bool(places) and frozenset(places) not in self._groups
+        return frozenset(places) not in self._groups
 
     def will_change(self, places: set[str]) -> None:
         self._groups.add(frozenset(places))
@@ -143,72 +105,37 @@ class ChangedAttributes:
     def save(self) -> bytes:
         self._note_replaced_buffers()
         plain, groups = {}, []
+        for set_up in self._waiting_set_ups():
+            restored = {place: self._entry(place, value) for place, value in self._values(set_up.restored)}
+            groups.append(set_up.entries | restored)
         lost: set[str] = set()
         for group in self._groups:
             lost.update(place for place in group if place.startswith((VARIABLE, ITEM)))
-            for values in self._split_by_flag(self._values(group)):
-                if is_plain(values):
-                    plain.update(values)
-                else:
-                    groups.append(self._entries(values))
-                    lost.update(place for place, entry in groups[-1].items() if entry["packed"] is None)
-        if lost := {place for place in lost if not self._is_hook(place)}:
+            if is_plain(values := dict(self._values(group))):
+                plain.update(values)
+            else:
+                groups.append({place: self._entry(place, value) for place, value in values.items()})
+                lost.update(place for place, entry in groups[-1].items() if entry["packed"] is None)
+        if lost := {place for place in lost if not is_hook(self._root(), place)}:
             self._notice(f"forward changes {min(lost)}, which a checkpoint cannot hold")
         if not plain and not groups:
             return b""
         torch.save({"version": VERSION, "attributes": plain, "groups": groups}, file := io.BytesIO())
         return file.getvalue()
 
-    def _values(self, places: frozenset[str]) -> dict[str, object]:
-        """Those that are gone are left out, unless forward has deleted them from a module or an object."""
-        values = {}
+    def _values(self, places: Iterable[str]) -> Iterator[tuple[str, object]]:
+        """One that is gone counts only if forward has deleted it from a module or an object."""
         for place in places:
-            value = self._get(place)
-            if value is MISSING and (self._is_hook(place) or not has_members(self._get(parent(place)))):
-                continue
-            if not isinstance(value, StoredTensor) and not (value is MISSING is self._first[place]):
-                values[place] = value
-        return values
+            if (value := self._get(place)) is MISSING:
+                has_owner = has_members(self._get(parent(place))) and not is_hook(self._root(), place)
+                if not has_owner or self._first[place] is MISSING:
+                    continue
+            if not isinstance(value, StoredTensor):
+                yield place, value
 
-    def _flags(self, values: dict[str, object]) -> set[str]:
-        """What a call sets to tell later ones that its set-up is done."""
-        once = (place for place in values.keys() - self._recurring if not self._is_hook(place))
-        return {place for place in once if values[place] is True}
-
-    def _split_by_flag(self, values: dict[str, object]) -> list[dict[str, object]]:
-        """One call may run several set-ups. A place belongs to the nearest module above it with a flag."""
-        flagged = {"", *map(self._module_of, self._flags(values))}
-        parts: dict[str, dict[str, object]] = {}
-        for place, value in values.items():
-            path = parent(place)
-            while path not in flagged:
-                path = parent(path)
-            parts.setdefault(path, {})[place] = value
-        return list(parts.values())
-
-    def _entries(self, values: dict[str, object]) -> dict[str, dict[str, Any]]:
-        """`recurs` marks what the next call cannot be trusted to set up again."""
-        once, flags = values.keys() - self._recurring, self._flags(values)
-        replaced = {place for place in once - flags if not is_unset(self._first[place])}
-        packed = {place: packed_or_none(value) for place, value in values.items()}
-        if not any(once & places for places in self._latest.values()):  # A later call has left them alone.
-            may_be_periodic = once != values.keys() and not flags
-            once -= replaced if may_be_periodic else set()
-        elif any(map(self._is_hook, once)) or (flags and any(callable(values[place]) for place in once)):
-            once -= replaced
-            if any(packed[place] for place in replaced):  # A counter, or what the set-up would change again?
-                once -= flags
-                packed |= dict.fromkeys(flags)
-        else:
-            once = set()
-        return {
-            place: {
-                "packed": packed[place],
-                "in_place": place in self._originals and value is self._originals[place],
-                "recurs": place not in once,
-            }
-            for place, value in values.items()
-        }
+    def _entry(self, place: str, value: object) -> dict[str, Any]:
+        is_first = place in self._originals and value is self._originals[place]
+        return {"packed": packed_or_none(value), "in_place": is_first, "recurs": place in self._recurring}
 
     def read(self, saved: bytes) -> None:
         """Changes nothing yet, since the rest of the checkpoint may still be refused."""
@@ -222,14 +149,20 @@ class ChangedAttributes:
         plain, groups = loaded.get("attributes", {}), loaded.get("groups", [])
         self._note_replaced_buffers()
         later = {place: self._get(place) for group in groups for place in group}
-        for place, value in reversed(self._first.items()):  # An object may have been replaced after a field.
-            self._set(place, self._as_at_first(place, value))
-        self._groups, self._changed, self._recurring, self._latest = set(), set(), set(), {}
+        self._reset(set(self._first))
+        self._groups, self._changed, self._recurring, self.set_ups = set(), set(), set(), []
         for group in groups:
             self._restore_group(group, later)
         for place, value in plain.items():
             self.will_change({place})
             self._load(place, value)
+        for set_up in self.set_ups:
+            set_up.note_values(self._get(""))
+
+    def _reset(self, places: set[str]) -> None:
+        for place, value in reversed(self._first.items()):  # An object may have been replaced after a field.
+            if place in places:
+                self._set(place, self._as_at_first(place, value))
 
     def _as_at_first(self, place: str, first: object) -> object:
         if (packed := packed_or_none(first)) is None:
@@ -238,16 +171,14 @@ class ChangedAttributes:
         in_place = original is not MISSING and can_unpack(packed, original)
         return unpack(packed, original if in_place else first, in_place=in_place)
 
-    def _restore_group(self, group: dict[str, dict[str, Any]], later: dict[str, Any]) -> None:
-        """What only one call sets up and cannot be rebuilt, such as a function, is left to the next call."""
+    def _restore_group(self, group: Entries, later: dict[str, Any]) -> None:
         examples = {  # Values that have its classes: the first one, or else the one before the load.
             place: [each for each in (self._get(place), later[place]) if can_unpack(entry["packed"], each)]
             for place, entry in group.items()
         }
-        if lacking := [place for place, entry in group.items() if not (examples[place] or entry["recurs"])]:
-            if saved := [place for place in lacking if group[place]["packed"]]:  # The save told of the rest.
-                self._notice(f"forward changes {min(saved)}, which this module cannot take from a checkpoint")
-            group = {place: entry for place, entry in group.items() if entry["recurs"]}
+        if lacking := {place for place, entry in group.items() if not (examples[place] or entry["recurs"])}:
+            self.set_ups.append(set_up := SetUp(self._get(""), group, lacking))
+            group = {place: group[place] for place in set_up.restored}
         self.will_change(set(group))
         for place, entry in group.items():
             if entry["recurs"]:
@@ -266,16 +197,45 @@ class ChangedAttributes:
             self._recurring.add(path)
             self._load(path, NotInCheckpoint(path))
 
-    def _set(self, place: str, value: object) -> None:
-        path, _, name = place.rpartition(".")
-        owner = self._get(path)
-        if isinstance(owner, nn.Module):
-            if value is not MISSING:
-                setattr(owner, name, value)
-            elif hasattr(owner, name):
-                delattr(owner, name)
-        elif has_members(owner):
-            names, key = entry_of(owner, name)
-            names[key] = value
-            if value is MISSING:
-                del names[key]
+    def _waiting_set_ups(self) -> list[SetUp]:
+        for set_up in self.set_ups:
+            set_up.forget_assigned(self._get(""))
+        self.set_ups = [set_up for set_up in self.set_ups if set_up.entries]
+        return [set_up for set_up in self.set_ups if set_up.needs_trial]
+
+    def set_up_again(self, kind: Hashable, try_out: Callable[[], dict[str, object]]) -> None:
+        """Before the first call of each kind. `try_out` runs it, and returns what it would have changed."""
+        if all(kind in set_up.tried for set_up in self.set_ups if set_up.needs_trial):
+            return
+        if not self._waiting_set_ups():
+            return
+        present = Snapshot(self._root())
+        try:
+            self._reset({place for each in self.set_ups for place in (*each.left, *each.restored)})
+            made = try_out()
+        finally:
+            present.restore()
+        for set_up in self.set_ups:
+            set_up.tried.add(kind)
+            self._take(set_up, made)
+
+    def _take(self, set_up: SetUp, made: dict[str, object]) -> None:
+        """What the trial run has made gives the classes for the saved values, or stands in for them."""
+        if taken := set_up.take(made):
+            self.will_change(taken.keys() | set_up.restored)
+            self._changed |= taken.keys()
+            self._recurring -= taken.keys()
+        for place, entry in taken.items():
+            value = made[place] if place in made else self._get(place)
+            is_saved = can_unpack(entry["packed"], value)
+            self._set(place, unpack(entry["packed"], value, in_place=False) if is_saved else value)
+        unmade = (set_up.lacking - set_up.hooks) & set_up.entries.keys()
+        if set_up.restored and not set_up.guards & set_up.entries.keys():  # A counter may guard these.
+            for place in (place for place in unmade if not is_unset(self._get(place))):
+                self._first.setdefault(place, self._get(place))
+                self._set(place, NotInCheckpoint(place))
+        if saved := [
+            place for place in unmade if set_up.entries[place]["packed"]
+        ]:  # The save told of others.
+            self._notice(f"forward changes {min(saved)}, which this module cannot take from a checkpoint")
+        set_up.note_values(self._get(""))

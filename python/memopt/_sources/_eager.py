@@ -87,6 +87,10 @@ class EagerSource(Source):
     def _undo(self, call: Any) -> None:
         """The pass that has run for `call` is not to count."""
 
+    @abstractmethod
+    def _set_up_again(self, target: Target, arguments: Arguments) -> None:
+        """Before a call, makes what a checkpoint could not hold."""
+
     def start(self, entry: Entry[Made], example: Arguments | None) -> Made:
         hooks = (
             weakly(self.attributes.save),
@@ -187,7 +191,10 @@ class EagerSource(Source):
             arguments = (
                 tree_map_only(StoredTensor, Tensor.clone, arguments) if has_stored(arguments) else arguments
             )
-            return self._call_target(Target(module, name, method, select), arguments)
+            target = Target(module, name, method, select)
+            if self.attributes.set_ups:
+                self._set_up_again(target, arguments)
+            return self._call_target(target, arguments)
 
     def _call_target(self, target: Target, arguments: Arguments) -> Any:
         call = self._prepare(target, arguments)
@@ -260,7 +267,7 @@ class EagerSource(Source):
     def _note_changed(self, before: Snapshot, changed: set[str]) -> None:
         """An attribute's first change is announced with the module as it was before the call."""
         places = {place for place in changed if not f"{place}.".startswith(self._scratch)}
-        if self.attributes.note_call(places):
+        if places and self.attributes.note_call(places):
             with before.restored(lambda tensor: tensor):
                 self.attributes.will_change(places)
 

@@ -27,6 +27,8 @@ from memopt._sources._eager import EagerSource, Link
 from memopt._sources._generators import GeneratorStates
 from memopt._sources._late_hooks import forward_late_hooks
 from memopt._sources._patches import finding_kept_tensors, hiding_hook_closures
+from memopt._sources._places import value_at
+from memopt._sources._set_up import TrialEndedError, keeping_buffers_and_generators
 from memopt._sources._snapshot import Snapshot, same, substitute
 from memopt._stored import StoredTensor
 
@@ -69,6 +71,8 @@ class RecordedSource(EagerSource):
         super().__init__(settings)
         self._state: Snapshot | None = None
         self._may_check_late = not settings.is_sharded
+        self._is_setting_up = False
+        self._sets_up_for_real = False  # Only paged mode does, so only it pays for a copy of the buffers.
         self._read: set[Hashable] = set()  # The kinds of large results that the caller has needed.
 
     def _snapshot(self) -> Snapshot:
@@ -83,6 +87,21 @@ class RecordedSource(EagerSource):
         call.has_gradients, call.has_unchecked_state = torch.is_grad_enabled(), last is not None
         return call
 
+    def _set_up_again(self, target: Target, arguments: Arguments) -> None:
+        def try_out() -> dict[str, object]:
+            buffers = [key for key, _ in self._tensors.buffers] if self._sets_up_for_real else []
+            self._is_setting_up = True
+            try:
+                with keeping_buffers_and_generators(self.store, buffers):
+                    EagerSource._call_target(self, target, arguments)  # Never a direct call.
+            except TrialEndedError as ended:
+                return ended.values
+            finally:
+                self._is_setting_up = False
+            raise AssertionError
+
+        self.attributes.set_up_again((target.name, self.root.training, torch.is_grad_enabled()), try_out)
+
     def _check_state(self, call: RecordedCall) -> None:
         """Until now, the call has only depended on the state's tensors and generators."""
         state = self._snapshot()
@@ -93,8 +112,11 @@ class RecordedSource(EagerSource):
         call.has_unchecked_state = False
 
     def _run(self, call: RecordedCall, tensors: list[Tensor]) -> tuple[list[Tensor], None]:
-        is_trial = not self._has_planned or call.run is not None
+        is_trial = not self._has_planned or call.run is not None or self._is_setting_up
         self._undo(call)
+        if self._is_setting_up and not (_C.is_captured() or self._sets_up_for_real):
+            self._sets_up_for_real = True
+            raise RestartError
         if call.has_unchecked_state:
             self._check_state(call)
         if call.requires_grad is None:
@@ -104,7 +126,10 @@ class RecordedSource(EagerSource):
                 leaf.requires_grad_(False)
         if not call.has_returned:
             call.run = Run()
-            return self._record(call, call.run, tensors, is_trial=is_trial), None
+            outputs = self._record(call, call.run, tensors, is_trial=is_trial)
+            if self._is_setting_up:
+                raise TrialEndedError({place: value_at(self.root, place) for place in call.run.changed})
+            return outputs, None
         # Backward has turned the model to paged mode, which needs a forward pass of its own.
         present = GeneratorStates(call.state.generators + call.inputs.generators)
         with call.inputs.restored(lambda tensor: tensor), call.state.restored(lambda tensor: tensor):

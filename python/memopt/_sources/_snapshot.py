@@ -8,6 +8,7 @@ import collections
 import contextlib
 import copyreg
 import enum
+import itertools
 import logging
 import sys
 import types
@@ -187,7 +188,7 @@ class Snapshot:
         self.has_stored_views = False
         self.paths: dict[int, str] = {}  # Of modules and tensors, by their ids.
         self.numbers: dict[int, int] = {}  # Of objects, by their ids.
-        self.unregistered: dict[str, list[nn.Module]] = {}  # The modules that only containers hold, by place.
+        self.unregistered: dict[str, nn.Module] = {}  # The modules that only containers hold, by their paths.
         self._registered: dict[int, str] | None = None
         self._marks: list[object] = []
         self._with_variables = with_variables
@@ -303,8 +304,9 @@ class Snapshot:
             return self._registered[id(module)]
         if self._cell and isinstance(self._cell.target, set):
             return ITEM + place
-        (others := self.unregistered.setdefault(place, [])).append(module)
-        return f"{place}[{len(others) - 1}]"
+        paths = (f"{place}[{number}]" for number in itertools.count())
+        self.unregistered[path := next(each for each in paths if each not in self.unregistered)] = module
+        return path
 
     def _add_module(self, module: nn.Module, path: str) -> None:
         self.paths[id(module)] = path

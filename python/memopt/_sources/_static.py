@@ -98,3 +98,6 @@ class StaticSource(EagerSource):
 
     def _undo(self, call: Call) -> None:
         """Each run has undone itself."""
+
+    def _set_up_again(self, target: Target, arguments: Arguments) -> None:
+        """Each run sets up what it needs."""
