@@ -1,5 +1,6 @@
 """After a load, forward's hooks and functions are made again, and the state that came with them is kept."""
 
+import functools
 import types
 
 import pytest
@@ -72,7 +73,45 @@ def makes_an_object(self, y):
     return y / self.kept.count
 
 
+def closes_over_a_result(self, y):
+    if not self.kept:
+        mean, noise = y.detach().mean(0), torch.rand_like(y[0])
+        self.kept = functools.partial(lambda first, x, scale=noise: x * scale - mean + first, y[0].detach())
+    return self.kept(y)
+
+
+def makes_a_weighted_loss(self, y):
+    self.kept = self.kept or nn.CrossEntropyLoss(weight=y.new_ones(WIDTH).cumsum(0))
+    return y * self.kept(y, torch.arange(len(y), device=y.device))
+
+
+def adds_hooks_in_order(self, y):
+    if not self.kept:
+        self.kept = True
+        for row in y.detach()[:4]:
+            self.layers.register_forward_hook(lambda _module, _args, result, row=row: (result + row).sin())
+    return y
+
+
+def freezes_a_weight(self, y):
+    if not self.kept:
+        self.kept = True
+        next(self.layers.parameters()).requires_grad_(False)
+    return y
+
+
+def freezes_a_weight_and_makes_a_module(self, y):
+    if not self.kept:
+        self.activation = nn.Tanh()
+    return self.activation(freezes_a_weight(self, y))
+
+
 SET_UPS = [
+    (closes_over_a_result, lambda: None),
+    (makes_a_weighted_loss, lambda: None),
+    (adds_hooks_in_order, bool),
+    (freezes_a_weight, bool),
+    (freezes_a_weight_and_makes_a_module, bool),
     (makes_a_function, bool),
     (makes_a_module, lambda: None),
     (closes_over_a_table, lambda: None),
@@ -104,10 +143,20 @@ def test_an_object_from_a_single_call_gets_its_saved_values(order, tmp_path):
     assert_close(train(model, batches(3)), later_losses(module_with(follows_the_last, None), 1))
 
 
+def test_a_module_that_forward_made_and_then_changed_is_refused(tmp_path):
+    def makes_a_counter(self, y):
+        self.kept = self.kept or Body(counts, kept=0)
+        return self.kept(y)
+
+    model = resumed(lambda: module_with(makes_a_counter, None), "new model", 3, tmp_path)
+    with pytest.raises(memopt.Error, match="forward changes kept, and the checkpoint could not hold"):
+        train(model, batches(1))
+
+
 @MODES
 def test_the_trial_run_leaves_buffers_and_generators_alone(mode, device, tmp_path):
     def make():
-        module = module_with(closes_over_a_table, None)
+        module = module_with(closes_over_a_result, None)
         module.layers = nn.Sequential(mlp(dropout=0.5), nn.BatchNorm1d(WIDTH))
         return optimize(module, batches()[0], device, mode=mode)
 
@@ -131,15 +180,16 @@ def test_set_up_that_only_training_runs_waits_through_an_evaluation(tmp_path):
     assert_close(train(model.train(), batches(3)), later_losses(make(), 3))
 
 
-def test_a_function_that_a_later_call_made_is_refused_until_it_is_assigned(tmp_path):
+@pytest.mark.parametrize("first", [abs, None])
+def test_a_function_that_a_later_call_made_is_refused_until_it_is_assigned(first, tmp_path):
     def replaces_in_call_one(self, y):
         if self.kept.count == 1:
             self.kept.scale = lambda x: 2 * x
         self.kept.count += 1
-        return self.kept.scale(y)
+        return self.kept.scale(y) if self.kept.scale else y
 
     def make():
-        return module_with(replaces_in_call_one, types.SimpleNamespace(count=0, scale=abs))
+        return module_with(replaces_in_call_one, types.SimpleNamespace(count=0, scale=first))
 
     model = resumed(make, "new model", 3, tmp_path)
     with pytest.raises(memopt.Error, match=r"forward changes kept\.scale, and the checkpoint could not hold"):

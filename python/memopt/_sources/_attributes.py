@@ -11,6 +11,7 @@ from torch import nn
 
 from memopt._errors import Error
 from memopt._plain import NotPlainError, Packed, is_plain, pack, unpack
+from memopt._sources._kept import KeptTensors
 from memopt._sources._places import assign, has_members, is_hook, parent, value_at
 from memopt._sources._set_up import Entries, SetUp, is_unset
 from memopt._sources._snapshot import ITEM, VARIABLE, Snapshot, dotted
@@ -72,6 +73,7 @@ class ChangedAttributes:
         self._changed: set[str] = set()
         self._recurring: set[str] = set()  # Changed by several calls, so not set up by a first call alone.
         self.set_ups: list[SetUp] = []  # Those that have not run since the load.
+        self.kept = KeptTensors(root)
         self._loaded: dict[str, Any] = {}
         self._buffers = dict(root.named_buffers(remove_duplicate=False))
 
@@ -135,7 +137,10 @@ class ChangedAttributes:
 
     def _entry(self, place: str, value: object) -> dict[str, Any]:
         is_first = place in self._originals and value is self._originals[place]
-        return {"packed": packed_or_none(value), "in_place": is_first, "recurs": place in self._recurring}
+        packed, recurs = packed_or_none(value), place in self._recurring
+        inside = [] if packed or recurs else self.kept.inside(value)
+        tensors = [each.detach().to("cpu", copy=True) for each in inside]
+        return {"packed": packed, "in_place": is_first, "recurs": recurs, "tensors": tensors}
 
     def read(self, saved: bytes) -> None:
         """Changes nothing yet, since the rest of the checkpoint may still be refused."""
@@ -211,7 +216,8 @@ class ChangedAttributes:
             return
         present = Snapshot(self._root())
         try:
-            self._reset({place for each in self.set_ups for place in (*each.left, *each.restored)})
+            places = {place for each in self.set_ups for place in (*each.left, *each.restored)}
+            self._reset({place for place in places if not place.endswith(".requires_grad")})  # Not undone.
             made = try_out()
         finally:
             present.restore()
@@ -221,21 +227,28 @@ class ChangedAttributes:
 
     def _take(self, set_up: SetUp, made: dict[str, object]) -> None:
         """What the trial run has made gives the classes for the saved values, or stands in for them."""
-        if taken := set_up.take(made):
+        taken = set_up.take(made)
+        for place in taken.keys() & self._recurring:  # Later calls changed its fields, which would be lost.
+            if not taken[place]["packed"]:
+                del taken[place]
+        if taken:
             self.will_change(taken.keys() | set_up.restored)
             self._changed |= taken.keys()
             self._recurring -= taken.keys()
         for place, entry in taken.items():
             value = made[place] if place in made else self._get(place)
-            is_saved = can_unpack(entry["packed"], value)
-            self._set(place, unpack(entry["packed"], value, in_place=False) if is_saved else value)
+            if can_unpack(entry["packed"], value):
+                value = unpack(entry["packed"], value, in_place=False)
+            self.kept.fill(value, entry["tensors"])
+            self._set(place, value)
         unmade = (set_up.lacking - set_up.hooks) & set_up.entries.keys()
         if set_up.restored and not set_up.guards & set_up.entries.keys():  # A counter may guard these.
-            for place in (place for place in unmade if not is_unset(self._get(place))):
+            for place in unmade:
+                if set_up.hooks and is_unset(self._get(place)):  # A handle may be what guards them.
+                    continue
                 self._first.setdefault(place, self._get(place))
                 self._set(place, NotInCheckpoint(place))
-        if saved := [
-            place for place in unmade if set_up.entries[place]["packed"]
-        ]:  # The save told of others.
+        # The save has told of the others.
+        if saved := [place for place in unmade if set_up.entries[place]["packed"]]:
             self._notice(f"forward changes {min(saved)}, which this module cannot take from a checkpoint")
         set_up.note_values(self._get(""))

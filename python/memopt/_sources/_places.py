@@ -1,8 +1,11 @@
-"""Reads and writes what lies at a place, as a `Snapshot` names it: an attribute, a field or a hook."""
+"""Reads and writes what lies at a place, as a `Snapshot` names it: an attribute, a field or a hook.
+
+A parameter's `requires_grad` is one too.
+"""
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from memopt._sources._snapshot import Snapshot, is_record
 from memopt._sources._variables import MISSING
@@ -13,7 +16,7 @@ def parent(place: str) -> str:
 
 
 def has_members(owner: object) -> bool:
-    return isinstance(owner, nn.Module | dict) or is_record(owner)
+    return isinstance(owner, nn.Module | Tensor | dict) or is_record(owner)
 
 
 def entry_of(owner: object, name: str) -> tuple[dict[Any, Any], object]:
@@ -22,7 +25,7 @@ def entry_of(owner: object, name: str) -> tuple[dict[Any, Any], object]:
 
 
 def member(owner: object, name: str) -> Any:
-    if isinstance(owner, nn.Module):
+    if isinstance(owner, nn.Module | Tensor):
         return getattr(owner, name, MISSING)
     if not has_members(owner):
         return MISSING
@@ -47,7 +50,7 @@ def assign(root: object, place: str, value: object) -> None:
     """`MISSING` deletes it."""
     path, _, name = place.rpartition(".")
     owner = value_at(root, path)
-    if isinstance(owner, nn.Module):
+    if isinstance(owner, nn.Module | Tensor):
         if isinstance(member(owner, name), nn.Module) and not isinstance(value, nn.Module):
             delattr(owner, name)  # Torch would refuse the assignment.
         if value is not MISSING:

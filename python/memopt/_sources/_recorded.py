@@ -128,6 +128,7 @@ class RecordedSource(EagerSource):
             call.run = Run()
             outputs = self._record(call, call.run, tensors, is_trial=is_trial)
             if self._is_setting_up:
+                self.attributes.kept.note(call.run.kept)
                 raise TrialEndedError({place: value_at(self.root, place) for place in call.run.changed})
             return outputs, None
         # Backward has turned the model to paged mode, which needs a forward pass of its own.
@@ -255,8 +256,8 @@ class RecordedSource(EagerSource):
             _C.give_value(
                 tensor, value if index < run.result_count or value.requires_grad else value.to(tensor.dtype)
             )
-        for parameter, requires_grad in run.toggled:
-            parameter.requires_grad_(requires_grad)
+        if run.changed:
+            self.attributes.kept.note(run.kept)
         forward_late_hooks(run.kept, run.edges)
         compute, call.compute_deferred = call.compute_deferred, None
         if compute:
@@ -268,7 +269,10 @@ class RecordedSource(EagerSource):
                 {place: (run.kept[place], call.kind_of_result(place)) for place in deferred},
                 self._read,
             )
-        self._write(call, run.written, run.changed)
+        toggled = {f"{parameter.key}.requires_grad" for parameter, _ in run.toggled}
+        self._write(call, run.written, run.changed | toggled)
+        for parameter, requires_grad in run.toggled:
+            parameter.requires_grad_(requires_grad)
         if any(tensor.requires_grad for tensor in run.kept[run.result_count :]) or run.changed:
             link.weaken()
             self._forget_history(call)

@@ -29,6 +29,11 @@ def is_unset(value: object) -> bool:
     return value is MISSING or value is None or value is False
 
 
+def by_number(place: str) -> tuple[int, str]:
+    """Sorts one module's hooks as they were added."""
+    return len(place), place
+
+
 class SetUp:
     """The call's attributes that were unset before it stay so until it has run, since they may guard it."""
 
@@ -42,7 +47,8 @@ class SetUp:
         self.left: dict[str, object] = {}  # What lay at the waiting places after the load.
         self.tried: set[Hashable] = set()  # The kinds of calls that have had a trial run.
         has_only_flags = all(group[place]["packed"] == pack(True) for place in self.guards)
-        self.needs_trial = bool(self.restored or lacking - self.hooks or not has_only_flags)
+        has_tensors = any(group[place]["tensors"] for place in lacking)
+        self.needs_trial = bool(self.restored or lacking - self.hooks or has_tensors or not has_only_flags)
 
     def note_values(self, root: nn.Module) -> None:
         self.left = {place: value_at(root, place) for place in self.entries.keys() - self.hooks}
@@ -54,12 +60,12 @@ class SetUp:
             if not self.left:  # Then so have the hooks been added.
                 self.entries.clear()
 
-    def take(self, made: dict[str, object]) -> dict[str, dict[str, Any]]:
+    def take(self, made: dict[str, object]) -> Entries:
         """Ends the wait for what a trial run has made. A hook has another number each time."""
         taken = {}
-        for place in made:
+        for place in sorted(made, key=by_number):
             twins = (hook for hook in self.hooks & self.entries.keys() if parent(hook) == parent(place))
-            if (saved := next(twins, place)) in self.entries:
+            if (saved := min(twins, key=by_number, default=place)) in self.entries:
                 taken[place] = self.entries.pop(saved)
         if not self.lacking & self.entries.keys():  # The rest has nothing left to guard.
             taken, self.entries = taken | self.entries, {}
