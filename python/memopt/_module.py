@@ -126,6 +126,7 @@ class OptimizedModule(nn.Module):
     def save_checkpoint(self, folder: str | os.PathLike[str]) -> None:
         """Replaces the checkpoint in `folder`, whole or not at all. Only between updates."""
         self._source.require_first_parameters()
+        self._source.store.ties.complete_written()
         _checkpoints.save(self._source.store, os.fspath(folder))
 
     @held

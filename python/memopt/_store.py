@@ -70,6 +70,7 @@ class Store:
         self.unclaimed: set[str] = set()  # Their moments are a checkpoint's, and no optimizer's yet.
         self.resumption: Resumption | None = None
         self.kept_states: SavedStates = {}  # Like the runtime's moments, they outlast their optimizers.
+        self.written: set[str] = set()  # The tensors that the model's code is known to write to.
         self.ties = Ties(self, settings)
         self.adamw: Callable[[], Any] = lambda: None  # The last `memopt.AdamW`, if it still exists.
         self.optimizers = Optimizers(self.parameters)

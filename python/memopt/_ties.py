@@ -149,7 +149,17 @@ class Ties:
                 raise Error(f"{key} and {other} share their `data`, and forward writes to it\n{HINT}")
 
     def _written_by_model(self) -> list[str]:
-        return self._store.model.take_written_names() if self._ties else []
+        return self._take_written() if self._ties else []
+
+    def _take_written(self) -> list[str]:
+        names = self._store.model.take_written_names()
+        self._store.written.update(names)
+        return names
+
+    def complete_written(self) -> None:
+        """Updates the store's `written`. The runtime names each write only once, so ties come first."""
+        if not self._ties:
+            self._take_written()
 
     @contextlib.contextmanager
     def around_method(self, method: str, args: Any) -> Iterator[None]:

@@ -106,6 +106,12 @@ def freezes_a_weight_and_makes_a_module(self, y):
     return self.activation(freezes_a_weight(self, y))
 
 
+def hooks_in_calls_one_and_two(self, y):
+    if (count := self.kept) in (1, 2):
+        self.layers.register_forward_hook(lambda _module, _args, result: (result + count).sin())
+    return counts(self, y)
+
+
 SET_UPS = [
     (closes_over_a_result, lambda: None),
     (makes_a_weighted_loss, lambda: None),
@@ -168,6 +174,37 @@ def test_the_trial_run_leaves_buffers_and_generators_alone(mode, device, tmp_pat
     assert_close(other.state_dict(), model.state_dict())
 
 
+@ORDERS
+def test_hooks_that_later_calls_added_by_count_come_back_in_order(order, tmp_path):
+    model = resumed(lambda: module_with(hooks_in_calls_one_and_two, 0), order, 4, tmp_path)
+    train(model, batches(1), optimizer=(optimizer := adamw(model)))
+    train(eager := module_with(hooks_in_calls_one_and_two, 0), batches(4), optimizer=(own := adamw(eager)))
+    train(eager, batches(1), optimizer=own)
+    model.save_checkpoint(tmp_path)
+    model.load_checkpoint(tmp_path)
+    assert_close(train(model, batches(3), optimizer=optimizer), train(eager, batches(3), optimizer=own))
+
+
+@MODES
+def test_weights_that_set_up_wrote_stay_as_they_were_saved(mode, device, tmp_path):
+    def initializes(self, y):
+        if not self.kept:
+            self.kept = nn.Tanh()
+            next(self.layers.parameters()).data.mul_(2)
+        return self.kept(y)
+
+    def make():
+        return Body(lambda self, x: self.layers(initializes(self, x)), layers=mlp(), kept=None)
+
+    model, other = (optimize(make(), batches()[0], device, mode=mode) for _ in range(2))
+    train(model, batches(3), device, optimizer=(optimizer := adamw(model)))
+    model.save_checkpoint(tmp_path)
+    other.load_checkpoint(tmp_path)
+    expected = later_losses(make(), 3, device)
+    assert_close(train(other, batches(3), device), expected)
+    assert_close(train(model, batches(3), device, optimizer=optimizer), expected)
+
+
 def test_set_up_that_only_training_runs_waits_through_an_evaluation(tmp_path):
     def make():
         return module_with(
@@ -181,21 +218,26 @@ def test_set_up_that_only_training_runs_waits_through_an_evaluation(tmp_path):
 
 
 @pytest.mark.parametrize("first", [abs, None])
-def test_a_function_that_a_later_call_made_is_refused_until_it_is_assigned(first, tmp_path):
-    def replaces_in_call_one(self, y):
-        if self.kept.count == 1:
+def test_a_function_that_the_trial_run_does_not_make_is_refused_until_it_is_assigned(first, tmp_path):
+    def replaces_for_five_rows(self, y):
+        if len(y) == 5:
             self.kept.scale = lambda x: 2 * x
         self.kept.count += 1
         return self.kept.scale(y) if self.kept.scale else y
 
     def make():
-        return module_with(replaces_in_call_one, types.SimpleNamespace(count=0, scale=first))
+        return module_with(replaces_for_five_rows, types.SimpleNamespace(count=0, scale=first))
 
-    model = resumed(make, "new model", 3, tmp_path)
+    eager, saver, model = make(), optimize(make(), None), optimize(make(), None)
+    optimizers = adamw(eager), adamw(saver)
+    for each, optimizer in zip((eager, saver), optimizers, strict=True):
+        train(each, batches(1, rows=5) + batches(2), optimizer=optimizer)
+    saver.save_checkpoint(tmp_path)
+    model.load_checkpoint(tmp_path)
     with pytest.raises(memopt.Error, match=r"forward changes kept\.scale, and the checkpoint could not hold"):
         train(model, batches(1))
     model.kept.scale = lambda x: 2 * x
-    assert_close(train(model, batches(3)), later_losses(make(), 3))
+    assert_close(train(model, batches(3)), train(eager, batches(3), optimizer=optimizers[0]))
 
 
 @pytest.mark.parametrize("count", [1, 3])

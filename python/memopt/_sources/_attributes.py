@@ -43,6 +43,10 @@ class NotInCheckpoint:
         self._refuse()
 
 
+def number_or_none(value: Any) -> float | None:
+    return value if type(value) in (int, float) else None
+
+
 def packed_or_none(value: object) -> Packed | None:
     try:
         return pack(value)
@@ -65,15 +69,17 @@ def derived_places(root: nn.Module) -> set[str]:
 
 
 class ChangedAttributes:
-    def __init__(self, root: nn.Module, notice: Callable[[str], None]) -> None:
+    def __init__(self, root: nn.Module, notice: Callable[[str], None], written: set[str]) -> None:
         self._root, self._notice = weakref.ref(root), notice
         self._first: dict[str, Any] = {}  # Copies, where a checkpoint could hold the value.
         self._originals: dict[str, object] = {}  # The objects among those, which the caller may hold too.
-        self._groups: set[frozenset[str]] = set()  # Changed together.
+        # The places that calls have changed together, each with its number before the first such call.
+        self._groups: dict[frozenset[str], dict[str, float | None]] = {}
         self._changed: set[str] = set()
         self._recurring: set[str] = set()  # Changed by several calls, so not set up by a first call alone.
         self.set_ups: list[SetUp] = []  # Those that have not run since the load.
         self.kept = KeptTensors(root)
+        self._written = written  # A trial run after a load must undo its writes to these stored tensors.
         self._loaded: dict[str, Any] = {}
         self._buffers = dict(root.named_buffers(remove_duplicate=False))
 
@@ -90,7 +96,7 @@ class ChangedAttributes:
         return frozenset(places) not in self._groups
 
     def will_change(self, places: set[str]) -> None:
-        self._groups.add(frozenset(places))
+        self._groups[frozenset(places)] = {place: number_or_none(self._get(place)) for place in places}
         for place in places - self._first.keys():
             value = self._get(place)
             packed = packed_or_none(value)
@@ -102,27 +108,27 @@ class ChangedAttributes:
         for place, stored in self._buffers.items():
             if self._get(place) is not stored and place not in self._changed:
                 self._first.setdefault(place, stored)
-                self._groups.add(frozenset([place]))
+                self._groups[frozenset([place])] = {place: None}
 
     def save(self) -> bytes:
         self._note_replaced_buffers()
         plain, groups = {}, []
         for set_up in self._waiting_set_ups():
-            restored = {place: self._entry(place, value) for place, value in self._values(set_up.restored)}
-            groups.append(set_up.entries | restored)
+            groups.append(set_up.entries | self._entries(set_up.restored))
         lost: set[str] = set()
-        for group in self._groups:
+        for group, before in self._groups.items():
             lost.update(place for place in group if place.startswith((VARIABLE, ITEM)))
             if is_plain(values := dict(self._values(group))):
                 plain.update(values)
             else:
-                groups.append({place: self._entry(place, value) for place, value in values.items()})
+                groups.append(self._entries(before))
                 lost.update(place for place, entry in groups[-1].items() if entry["packed"] is None)
         if lost := {place for place in lost if not is_hook(self._root(), place)}:
             self._notice(f"forward changes {min(lost)}, which a checkpoint cannot hold")
         if not plain and not groups:
             return b""
-        torch.save({"version": VERSION, "attributes": plain, "groups": groups}, file := io.BytesIO())
+        contents = {"version": VERSION, "attributes": plain, "groups": groups, "written": self._written}
+        torch.save(contents, file := io.BytesIO())
         return file.getvalue()
 
     def _values(self, places: Iterable[str]) -> Iterator[tuple[str, object]]:
@@ -134,6 +140,10 @@ class ChangedAttributes:
                     continue
             if not isinstance(value, StoredTensor):
                 yield place, value
+
+    def _entries(self, before: dict[str, float | None]) -> Entries:
+        values = self._values(before)
+        return {place: self._entry(place, value) | {"before": before[place]} for place, value in values}
 
     def _entry(self, place: str, value: object) -> dict[str, Any]:
         is_first = place in self._originals and value is self._originals[place]
@@ -155,7 +165,8 @@ class ChangedAttributes:
         self._note_replaced_buffers()
         later = {place: self._get(place) for group in groups for place in group}
         self._reset(set(self._first))
-        self._groups, self._changed, self._recurring, self.set_ups = set(), set(), set(), []
+        self._groups, self._changed, self._recurring, self.set_ups = {}, set(), set(), []
+        self._written.update(loaded.get("written", ()))
         for group in groups:
             self._restore_group(group, later)
         for place, value in plain.items():
@@ -185,6 +196,7 @@ class ChangedAttributes:
             self.set_ups.append(set_up := SetUp(self._get(""), group, lacking))
             group = {place: group[place] for place in set_up.restored}
         self.will_change(set(group))
+        self._groups[frozenset(group)] = {place: entry["before"] for place, entry in group.items()}
         for place, entry in group.items():
             if entry["recurs"]:
                 self._recurring.add(place)
@@ -210,20 +222,28 @@ class ChangedAttributes:
 
     def set_up_again(self, kind: Hashable, try_out: Callable[[], dict[str, object]]) -> None:
         """Before the first call of each kind. `try_out` runs it, and returns what it would have changed."""
-        if all(kind in set_up.tried for set_up in self.set_ups if set_up.needs_trial):
-            return
-        if not self._waiting_set_ups():
-            return
-        present = Snapshot(self._root())
-        try:
-            places = {place for each in self.set_ups for place in (*each.left, *each.restored)}
-            self._reset({place for place in places if not place.endswith(".requires_grad")})  # Not undone.
-            made = try_out()
-        finally:
-            present.restore()
-        for set_up in self.set_ups:
+        for set_up in [each for each in self.set_ups if each.needs_trial and kind not in each.tried]:
+            if set_up not in self._waiting_set_ups():
+                continue
+            present = Snapshot(self._root())
+            try:
+                self._go_back_to(set_up)
+                made = try_out()
+            finally:
+                present.restore()
             set_up.tried.add(kind)
-            self._take(set_up, made)
+            for each in dict.fromkeys([set_up, *self.set_ups]):  # The run may have made others' too.
+                self._take(each, made)
+            self._mark_unmade(set_up)
+
+    def _go_back_to(self, set_up: SetUp) -> None:
+        """Leaves out `requires_grad`, which no snapshot restores."""
+        places = set(set_up.restored).union(*(each.left for each in self.set_ups))
+        places = {place for place in places if not place.endswith(".requires_grad")}
+        self._reset(places)
+        for place, before in set_up.restored.items():
+            if before is not None:
+                self._set(place, before)
 
     def _take(self, set_up: SetUp, made: dict[str, object]) -> None:
         """What the trial run has made gives the classes for the saved values, or stands in for them."""
@@ -232,15 +252,19 @@ class ChangedAttributes:
             if not taken[place]["packed"]:
                 del taken[place]
         if taken:
-            self.will_change(taken.keys() | set_up.restored)
+            self.will_change(places := taken.keys() | set_up.restored.keys())
+            self._groups[frozenset(places)] |= set_up.restored
             self._changed |= taken.keys()
             self._recurring -= taken.keys()
         for place, entry in taken.items():
-            value = made[place] if place in made else self._get(place)
+            value = entry.get("made", self._get(place))
             if can_unpack(entry["packed"], value):
                 value = unpack(entry["packed"], value, in_place=False)
             self.kept.fill(value, entry["tensors"])
             self._set(place, value)
+        set_up.note_values(self._get(""))
+
+    def _mark_unmade(self, set_up: SetUp) -> None:
         unmade = (set_up.lacking - set_up.hooks) & set_up.entries.keys()
         if set_up.restored and not set_up.guards & set_up.entries.keys():  # A counter may guard these.
             for place in unmade:

@@ -48,7 +48,7 @@ class EagerSource(Source):
         self._scratch = tuple(f"{place}." for place in _bitsandbytes.prepare(root) | derived_places(root))
         self.saves_from_copies = _bitsandbytes.is_repacked(root)
         self._attach(root)
-        self.attributes = ChangedAttributes(root, self._settings.notice)
+        self.attributes = ChangedAttributes(root, self._settings.notice, self.store.written)
         self._views: dict[
             int, tuple[Tensor, Tensor]
         ] = {}  # Of leaves in this pass, each with what it stands for.

@@ -28,7 +28,7 @@ from memopt._sources._generators import GeneratorStates
 from memopt._sources._late_hooks import forward_late_hooks
 from memopt._sources._patches import finding_kept_tensors, hiding_hook_closures
 from memopt._sources._places import value_at
-from memopt._sources._set_up import TrialEndedError, keeping_buffers_and_generators
+from memopt._sources._set_up import TrialEndedError, keeping_tensors_and_generators
 from memopt._sources._snapshot import Snapshot, same, substitute
 from memopt._stored import StoredTensor
 
@@ -72,7 +72,7 @@ class RecordedSource(EagerSource):
         self._state: Snapshot | None = None
         self._may_check_late = not settings.is_sharded
         self._is_setting_up = False
-        self._sets_up_for_real = False  # Only paged mode does, so only it pays for a copy of the buffers.
+        self._sets_up_for_real = False  # Only paged mode does, so only it pays for a copy of what it writes.
         self._read: set[Hashable] = set()  # The kinds of large results that the caller has needed.
 
     def _snapshot(self) -> Snapshot:
@@ -89,10 +89,12 @@ class RecordedSource(EagerSource):
 
     def _set_up_again(self, target: Target, arguments: Arguments) -> None:
         def try_out() -> dict[str, object]:
-            buffers = [key for key, _ in self._tensors.buffers] if self._sets_up_for_real else []
+            changing = {key for key, _ in self._tensors.buffers} | (self.store.written & self._leaves.keys())
             self._is_setting_up = True
             try:
-                with keeping_buffers_and_generators(self.store, buffers):
+                with keeping_tensors_and_generators(
+                    self.store, changing if self._sets_up_for_real else set()
+                ):
                     EagerSource._call_target(self, target, arguments)  # Never a direct call.
             except TrialEndedError as ended:
                 return ended.values

@@ -1,6 +1,7 @@
 """What one call made and a checkpoint cannot rebuild, such as a hook or a function.
 
-After a load, a trial run from the attributes' first values makes it again. All else that it does is undone.
+After a load, a trial run with the attributes set back makes it again.
+All else that it does is undone.
 """
 
 import contextlib
@@ -42,7 +43,10 @@ class SetUp:
         self.lacking = lacking
         self.guards = {place for place in once - lacking if is_unset(value_at(root, place))}
         self.entries = {place: group[place] for place in lacking | self.guards}  # Those that still wait.
-        self.restored = group.keys() - self.entries.keys()
+        # The others. A counter among them has its value before the call.
+        self.restored = {
+            place: entry["before"] for place, entry in group.items() if place not in self.entries
+        }
         self.hooks = {place for place in self.entries if is_hook(root, place)}
         self.left: dict[str, object] = {}  # What lay at the waiting places after the load.
         self.tried: set[Hashable] = set()  # The kinds of calls that have had a trial run.
@@ -61,21 +65,21 @@ class SetUp:
                 self.entries.clear()
 
     def take(self, made: dict[str, object]) -> Entries:
-        """Ends the wait for what a trial run has made. A hook has another number each time."""
+        """Ends the wait for what a trial run has made, and moves those values out of `made`."""
         taken = {}
-        for place in sorted(made, key=by_number):
+        for place in sorted(made, key=by_number):  # A hook has another number each time.
             twins = (hook for hook in self.hooks & self.entries.keys() if parent(hook) == parent(place))
             if (saved := min(twins, key=by_number, default=place)) in self.entries:
-                taken[place] = self.entries.pop(saved)
+                taken[place] = self.entries.pop(saved) | {"made": made.pop(place)}
         if not self.lacking & self.entries.keys():  # The rest has nothing left to guard.
             taken, self.entries = taken | self.entries, {}
         return taken
 
 
 @contextlib.contextmanager
-def keeping_buffers_and_generators(store: Store, buffers: list[str]) -> Iterator[None]:
+def keeping_tensors_and_generators(store: Store, keys: set[str]) -> Iterator[None]:
     """In paged mode a trial run computes, draws and writes for real."""
-    old = {key: store.read(key) for key in buffers}
+    old = {key: store.read(key) for key in keys}
     try:
         with torch.random.fork_rng([store.device] if store.device.type == "cuda" else []):
             yield
