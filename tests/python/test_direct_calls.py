@@ -143,8 +143,7 @@ def test_weights_that_do_not_fit_stream(options, device):
     for length, mode in (9, torch.no_grad), (14, torch.inference_mode):
         with mode():
             generate_both(model, eager, prompts(device, 1, length), **options)
-    # The embedding's table may stay on the host, and the budget holds 12 MiB of the rest at most.
-    assert model.report().to_device_bytes > (24 - 4 - 12) * MIB
+    assert model.report().to_device_bytes > 12 * MIB
 
 
 @pytest.mark.parametrize("trains", [False, True])
