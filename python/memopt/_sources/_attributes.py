@@ -3,7 +3,7 @@
 import contextlib
 import io
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -96,8 +96,11 @@ class ChangedAttributes:
         return frozenset(places) not in self._groups
 
     def will_change(self, places: set[str]) -> None:
-        self._groups[frozenset(places)] = {place: number_or_none(self._get(place)) for place in places}
-        for place in places - self._first.keys():
+        self._add_group({place: number_or_none(self._get(place)) for place in places})
+
+    def _add_group(self, before: dict[str, float | None]) -> None:
+        self._groups[frozenset(before)] = before
+        for place in before.keys() - self._first.keys():
             value = self._get(place)
             packed = packed_or_none(value)
             self._first[place] = unpack(packed, value, in_place=False) if packed else value
@@ -114,14 +117,14 @@ class ChangedAttributes:
         self._note_replaced_buffers()
         plain, groups = {}, []
         for set_up in self._waiting_set_ups():
-            groups.append(set_up.entries | self._entries(set_up.restored))
+            groups.append(set_up.entries | self._entries(self._values(set_up.restored), set_up.restored))
         lost: set[str] = set()
         for group, before in self._groups.items():
             lost.update(place for place in group if place.startswith((VARIABLE, ITEM)))
-            if is_plain(values := dict(self._values(group))):
+            if is_plain(values := self._values(group)):
                 plain.update(values)
             else:
-                groups.append(self._entries(before))
+                groups.append(self._entries(values, before))
                 lost.update(place for place, entry in groups[-1].items() if entry["packed"] is None)
         if lost := {place for place in lost if not is_hook(self._root(), place)}:
             self._notice(f"forward changes {min(lost)}, which a checkpoint cannot hold")
@@ -131,26 +134,33 @@ class ChangedAttributes:
         torch.save(contents, file := io.BytesIO())
         return file.getvalue()
 
-    def _values(self, places: Iterable[str]) -> Iterator[tuple[str, object]]:
+    def _values(self, places: Iterable[str]) -> dict[str, object]:
         """One that is gone counts only if forward has deleted it from a module or an object."""
+        values = {}
         for place in places:
             if (value := self._get(place)) is MISSING:
                 has_owner = has_members(self._get(parent(place))) and not is_hook(self._root(), place)
                 if not has_owner or self._first[place] is MISSING:
                     continue
             if not isinstance(value, StoredTensor):
-                yield place, value
+                values[place] = value
+        return values
 
-    def _entries(self, before: dict[str, float | None]) -> Entries:
-        values = self._values(before)
-        return {place: self._entry(place, value) | {"before": before[place]} for place, value in values}
+    def _entries(self, values: dict[str, object], before: dict[str, float | None]) -> Entries:
+        return {place: self._entry(place, value, before[place]) for place, value in values.items()}
 
-    def _entry(self, place: str, value: object) -> dict[str, Any]:
+    def _entry(self, place: str, value: object, before: float | None) -> dict[str, Any]:
         is_first = place in self._originals and value is self._originals[place]
         packed, recurs = packed_or_none(value), place in self._recurring
         inside = [] if packed or recurs else self.kept.inside(value)
         tensors = [each.detach().to("cpu", copy=True) for each in inside]
-        return {"packed": packed, "in_place": is_first, "recurs": recurs, "tensors": tensors}
+        return {
+            "packed": packed,
+            "in_place": is_first,
+            "recurs": recurs,
+            "tensors": tensors,
+            "before": before,
+        }
 
     def read(self, saved: bytes) -> None:
         """Changes nothing yet, since the rest of the checkpoint may still be refused."""
@@ -195,8 +205,7 @@ class ChangedAttributes:
         if lacking := {place for place, entry in group.items() if not (examples[place] or entry["recurs"])}:
             self.set_ups.append(set_up := SetUp(self._get(""), group, lacking))
             group = {place: group[place] for place in set_up.restored}
-        self.will_change(set(group))
-        self._groups[frozenset(group)] = {place: entry["before"] for place, entry in group.items()}
+        self._add_group({place: entry["before"] for place, entry in group.items()})
         for place, entry in group.items():
             if entry["recurs"]:
                 self._recurring.add(place)
@@ -252,8 +261,7 @@ class ChangedAttributes:
             if not taken[place]["packed"]:
                 del taken[place]
         if taken:
-            self.will_change(places := taken.keys() | set_up.restored.keys())
-            self._groups[frozenset(places)] |= set_up.restored
+            self._add_group({place: number_or_none(self._get(place)) for place in taken} | set_up.restored)
             self._changed |= taken.keys()
             self._recurring -= taken.keys()
         for place, entry in taken.items():
